@@ -1,0 +1,125 @@
+"""Races the entries of the tile table against their neighbours, to find those that should replace them."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import fa3
+from fa3._jit import cache, compiler
+from fa3._kernels.forward import Scales, run_forward
+from fa3._kernels.forward_variant import ForwardVariant, choose_variant
+from fa3._kernels.tiles import HEAD_DIMS, Tiling
+
+from .contenders import Contender, Entry, contenders
+from .measure import has_hopper, measure, show_progress
+from .report import table
+from .shapes import DTYPES, FP8, Inputs, Shape
+from .timing import BURSTS
+
+# By mode: the inputs' dtype, fast_softmax, and the contender whose tolerance applies.
+_MODES = {"bf16": ("bf16", False, "fa3"), "fp8": ("fp8", False, "fa3"), "fp8-fast": ("fp8", True, "fa3-fast")}
+_SHARED_LIMIT = 227 * 1024
+
+
+def neighbours(tiling: Tiling) -> Iterator[Tiling]:
+    """The tiling itself, then those one step from it. Parking keeps its distance in keys: that is set by accuracy."""
+    change, keys = functools.partial(dataclasses.replace, tiling), tiling.block_keys
+    yield tiling
+    for other in (keys - 64, keys + 64):
+        yield change(
+            block_keys=other,
+            narrow_keys=min(tiling.narrow_keys, other),
+            park_blocks=tiling.park_blocks * keys // max(other, 1),
+        )
+    yield from (change(narrow_keys=other) for other in (keys // 64 * 32, keys))
+    yield from (change(q_register_steps=tiling.q_register_steps + step) for step in (-2, 2))
+    yield from (change(deferred_keys=tiling.deferred_keys + step) for step in (-32, 32))
+    yield from (change(k_stages=tiling.k_stages + step, v_stages=tiling.v_stages + step) for step in (-1, 1))
+    if tiling.mma_sum:
+        yield from (change(emulated_eighths=min(tiling.emulated_eighths + step, 8)) for step in (-1, 1))
+
+
+def builds_cleanly(variant: ForwardVariant) -> bool:
+    if min(dataclasses.astuple(variant.tiling)) < 0 or variant.shared_bytes > _SHARED_LIMIT:
+        return False
+    if variant.tiling.block_keys == 0 or variant.tiling.k_stages < 2:
+        return False
+    try:
+        compiled = compiler.compile_source(variant.program.source)
+    except RuntimeError:  # the kernel's own assertions refuse the combination
+        return False
+    cache.write(variant.program, compiled.cubin)
+    return not compiled.slowdowns()
+
+
+def _entry(variant: ForwardVariant, inputs: Inputs, _causal: bool, scale: float) -> Entry:
+    q, k, v = inputs
+    values = fa3.transpose_v(v)._data if v.dtype == FP8 else v
+    out = torch.empty_like(q, dtype=variant.out_dtype)
+
+    def call() -> torch.Tensor:
+        run_forward(variant, q, k, values, out, None, Scales(scale))
+        return out
+
+    return Entry(call)
+
+
+def _label(tiling: Tiling, current: Tiling) -> str:
+    changed = [f"{name}={value}" for name, value in vars(tiling).items() if value != getattr(current, name)]
+    return ", ".join(changed) or "the table's entry"
+
+
+def tune(mode: str, head_dim: int, lengths: list[int]) -> str:
+    dtype, fast, like = _MODES[mode]
+    current = {causal: choose_variant(DTYPES[dtype], head_dim, causal, False, fast) for causal in (False, True)}
+    base = current[False].tiling
+    variants = {
+        tiling: {causal: dataclasses.replace(variant, tiling=tiling) for causal, variant in current.items()}
+        for tiling in neighbours(base)
+    }
+    with ThreadPoolExecutor() as pool:
+        clean = list(pool.map(lambda pair: all(map(builds_cleanly, pair.values())), variants.values()))
+    tilings = [base, *(tiling for tiling in itertools.compress(variants, clean) if tiling != base)]
+
+    tolerance = contenders(DTYPES[dtype])[like].tolerance
+    gains: dict[Tiling, list[float]] = {tiling: [] for tiling in tilings}
+    cases = list(itertools.product((False, True), lengths))
+    for count, (causal, length) in enumerate(cases, 1):
+        shape = Shape(max(round(16384 / length), 1), length, 2048 // head_dim, 2048 // head_dim, head_dim, causal)
+        show_progress(count, len(cases), f"{mode} {shape}")
+        field = {
+            f"fa3 {index}": Contender(functools.partial(_entry, variants[tiling][causal]), tolerance)
+            for index, tiling in enumerate(tilings)
+        }
+        found = list(measure(dtype, shape, field, BURSTS).measurements.values())
+        for tiling, result in zip(tilings, found, strict=True):
+            gains[tiling].append(found[0].milliseconds / result.milliseconds if result.correct else float("nan"))
+
+    means = {tiling: statistics.geometric_mean(ratios) for tiling, ratios in gains.items()}
+    ranked = sorted((tiling for tiling in tilings if means[tiling] > 0), key=lambda tiling: -means[tiling])
+    header = [f"{mode}, head dim {head_dim}", *(f"{length}{' causal' * causal}" for causal, length in cases), "mean"]
+    lines = [[_label(tiling, base), *(f"{gain:.3f}" for gain in (*gains[tiling], means[tiling]))] for tiling in ranked]
+    wrong = "".join(f"\nWrong output: {_label(tiling, base)}" for tiling in tilings if tiling not in ranked)
+    return f"{table(header, lines)}{wrong}\nFastest: {ranked[0] if ranked else None}\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
+    parser.add_argument("--mode", nargs="+", choices=_MODES, default=list(_MODES))
+    parser.add_argument("--head-dim", nargs="+", type=int, choices=HEAD_DIMS, default=HEAD_DIMS)
+    parser.add_argument("--length", nargs="+", type=int, default=[512, 2048, 8448])
+    options = parser.parse_args()
+    if not has_hopper():
+        parser.error("tuning needs a Hopper GPU")
+    for mode, head_dim in itertools.product(options.mode, options.head_dim):
+        print(tune(mode, head_dim, options.length), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+// The parts of CuTe that the kernels use. <cute/tensor.hpp> would add every MMA atom and double the compile time.
+#pragma once
+
+#include <cute/tensor_impl.hpp>
+#include <cute/swizzle_layout.hpp>
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+namespace fa3 {
+
+using namespace cute;
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+// Read afresh each time: otherwise the compiler keeps every address derived from it in registers through the main loop.
+CUTE_DEVICE int lane_index() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(lane));
+  return lane % 32;
+}
+
+CUTE_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+
+// The same value, of which the compiler then knows nothing.
+CUTE_DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Tells the compiler that all lanes agree, so that what depends on the value can live in uniform registers.
+CUTE_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Kernels start while the one before them drains. This call must come before any access to global memory.
+CUTE_DEVICE void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+}  // namespace fa3

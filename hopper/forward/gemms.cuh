@@ -1,0 +1,95 @@
+// A consumer warpgroup's two multiplies. Each owns its place in the rings that feed it.
+#pragma once
+
+#include "csrc/cutlass_kernels/wgmma.cuh"
+#include "hopper/forward/traits.cuh"
+
+namespace fa3 {
+
+// scores = Q K^T
+template <class Traits>
+struct ScoreGemm {
+  typename Traits::Shared& shared;
+  Seat seat;
+  typename Traits::QRing::Position q_at;
+  typename Traits::KRing::Position k_at;
+  Operand<cute::max(Traits::kQRegisterSteps, 1)> q;
+
+  CUTE_DEVICE void open_queries() {
+    int const lane = lane_index();
+    shared.q_ring[seat.group].wait(q_at);
+    CUTE_UNROLL
+    for (int step = 0; step < Traits::kQRegisterSteps; ++step) {
+      SM75_U32x4_LDSM_N::copy(shared.q[seat.group].at(16 * seat.warp + lane % 16, 2 * step + lane / 16), q(0, step),
+                              q(1, step), q(2, step), q(3, step));
+    }
+  }
+
+  CUTE_DEVICE void wait_for_keys() const { shared.k_ring.wait(k_at); }
+
+  template <class Scores>
+  CUTE_DEVICE void issue(Scores& scores) {
+    using Mma = Wgmma<typename Traits::Element, 4 * kColumnsPerThread<Scores>, false>;
+    // Always the group's own tile; but if the compiler knew, it would keep all its descriptors in registers, and spill.
+    auto const& q_tile = shared.q[seat.group + opaque(k_at.stage) / Traits::kKStages];
+    warpgroup_arrive();
+    CUTE_UNROLL
+    for (int step = 0; step < Traits::kScoreSteps; ++step) {
+      uint64_t const keys = shared.k[k_at.stage].descriptor(0, 2 * step);
+      auto multiply = [&](auto queries) {
+        step == 0 ? Mma::assign(scores.data(), queries, keys) : Mma::add(scores.data(), queries, keys, true);
+      };
+      step < Traits::kQRegisterSteps ? multiply(&q(0, step)) : multiply(q_tile.descriptor(0, 2 * step));
+    }
+    warpgroup_commit_batch();
+  }
+
+  template <class Scores>
+  CUTE_DEVICE void finish(Scores& scores) {
+    fence_registers(scores);
+    seat.release_in_cluster(shared.k_ring.empty[k_at.stage]);
+    k_at.advance();
+  }
+
+  // Q's buffer is free after a tile's first multiply if all of Q is in registers, and otherwise after its last.
+  CUTE_DEVICE void release_queries_if_done(bool after_first, bool after_last) {
+    if (!(Traits::kAllQInRegisters ? after_first : after_last)) return;
+    if (Traits::kStagesOutputInQ) tma_store_wait<0>();
+    __syncwarp();
+    shared.q_ring[seat.group].empty[0].arrive(block_rank_in_cluster(), lane_index() == 0);
+    q_at.advance();
+  }
+};
+
+// values += weights V
+template <class Traits>
+struct ValueGemm {
+  using Mma = Wgmma<typename Traits::Element, Traits::kValueColumns, !Traits::kFp8>;
+
+  typename Traits::Shared& shared;
+  Seat seat;
+  typename Traits::VRing::Position at;
+
+  CUTE_DEVICE void wait_for_values() const { shared.v_ring.wait(at); }
+
+  CUTE_DEVICE void issue(Operand<Traits::kValueSteps>& weights, typename Traits::Values& values, bool keep) {
+    fence_registers(weights);
+    fence_registers(values);
+    warpgroup_arrive();
+    auto const& tile = shared.v[at.stage];
+    CUTE_UNROLL
+    for (int step = 0; step < Traits::kValueSteps; ++step) {
+      uint64_t const part = Traits::kFp8 ? tile.descriptor(0, 2 * step) : tile.descriptor(16 * step, 0);
+      Mma::add(values.data(), &weights(0, step), part, keep || step > 0);
+    }
+    warpgroup_commit_batch();
+  }
+
+  CUTE_DEVICE void finish(typename Traits::Values& values) {
+    fence_registers(values);
+    seat.release_in_cluster(shared.v_ring.empty[at.stage]);
+    at.advance();
+  }
+};
+
+}  // namespace fa3

@@ -1,0 +1,60 @@
+// The forward kernel: persistent, with one producer warpgroup and two consumers.
+#pragma once
+
+#include "hopper/forward/mainloop.cuh"
+#include "hopper/forward/producer.cuh"
+
+namespace fa3 {
+
+template <class Traits, class Params>
+CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Shared& shared) {
+  if (threadIdx.x == 0) {
+    shared.work_ring.init(Traits::kConsumerWarps + Producer<Traits, Params>::kLoaders);
+    for (auto& ring : shared.q_ring) ring.init(4);
+    shared.k_ring.init(Traits::kGroups * params.cluster_size);
+    shared.v_ring.init(Traits::kGroups * params.cluster_size);
+    cutlass::arch::fence_barrier_init();
+  } else if (threadIdx.x == 32) {
+    params.q.prefetch();
+    params.k.prefetch();
+    params.v.prefetch();
+    params.out.prefetch();
+  }
+  if constexpr (Traits::kMmaSum) {
+    constexpr uint32_t ones = 0x38383838;
+    constexpr int units = Traits::kKeys / 16;
+    if (threadIdx.x < 8 * units) {
+      for (auto& tile : shared.v) {
+        auto& unit = tile.at(Traits::kDim + threadIdx.x / units, threadIdx.x % units);
+        reinterpret_cast<uint4&>(unit) = {ones, ones, ones, ones};
+      }
+    }
+    tma_store_fence();
+  }
+  __syncthreads();
+  if (params.cluster_size > 1) {
+    cluster_arrive_relaxed();
+    cluster_wait();
+  }
+}
+
+template <class Config, class Params>
+CUTE_DEVICE void forward(Params const& params) {
+  using Traits = ForwardTraits<Config>;
+  extern __shared__ __align__(1024) char shared_bytes[];
+  auto& shared = *reinterpret_cast<typename Traits::Shared*>(shared_bytes);
+  prepare_shared_memory<Traits>(params, shared);
+  wait_for_previous_kernel();
+
+  int const warp = warp_uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<Traits::kProducerRegisters>();
+    if (elect_one_sync()) Producer<Traits, Params>{params, shared}.run(warp);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<Traits::kConsumerRegisters>();
+    Seat const seat{warp / 4 - 1, warp % 4, lane_index() == 0 && warp % 4 < params.cluster_size};
+    Consumer<Traits, Params>(params, shared, seat).run();
+  }
+}
+
+}  // namespace fa3

@@ -1,0 +1,91 @@
+// From a block's scores to the weights that multiply V.
+#pragma once
+
+#include "csrc/cutlass_kernels/fp8.cuh"
+#include "hopper/forward/traits.cuh"
+
+namespace fa3 {
+
+// The last kDeferredKeys wait as exponents in registers of their own. That frees the scores' registers for the next
+// Q K^T, and gives the warp something to do while it runs.
+template <class Traits>
+class Weights {
+ public:
+  using RowSoftmax = typename Traits::RowSoftmax;
+
+  Operand<Traits::kValueSteps> operand;
+
+  // Keys beyond those of `scores` get weight zero.
+  template <class Scores>
+  CUTE_DEVICE void begin(Scores const& scores, RowSoftmax& softmax) {
+    CUTE_UNROLL
+    for (int word = 0; word < kWords; ++word) {
+      bool const present = column(word) < kColumnsPerThread<Scores>;
+      Exponents now;
+      Exponents& exponents = word < kPromptWords ? now : deferred[word - kPromptWords];
+      CUTE_UNROLL
+      for (int i = 0; i < kPerWord; ++i) {
+        exponents[i] = present ? exponent(word, scores(word % 2, column(word) + i), softmax) : minus_infinity();
+      }
+      if (word < kPromptWords) operand(word) = present ? exponentiate(word, now, softmax) : 0;
+    }
+  }
+
+  // ptxas would spread this work between the instructions of Q K^T and starve the tensor cores, but it moves nothing
+  // out of a loop that changes it. So this is a loop, which `never` ends after one pass.
+  CUTE_DEVICE void finish(RowSoftmax& softmax, bool never) {
+    if constexpr (Traits::kDeferredKeys > 0) {
+      CUTE_NO_UNROLL
+      do {
+        CUTE_UNROLL
+        for (int word = kPromptWords; word < kWords; ++word) {
+          Exponents& x = deferred[word - kPromptWords];
+          operand(word) = exponentiate(word, x, softmax);
+          if (emulated(word)) x[0] = x[kPerWord / 2] = __uint_as_float(operand(word));
+        }
+      } while (opaque(never));
+    }
+  }
+
+ private:
+  using Emulated = conditional_t<Traits::kFastSoftmax, LinearExp2, QuadraticExp2>;
+  static_assert(Traits::kMmaSum || Traits::kEmulatedEighths == 0, "emulated weights exist only as e4m3");
+
+  static constexpr int kPerWord = 4 / sizeof(typename Traits::Element);
+  static constexpr int kWords = 4 * Traits::kValueSteps;
+  static constexpr int kPromptWords = kWords - Traits::kDeferredKeys / 2 / kPerWord;
+  using Exponents = float[kPerWord];
+
+  Exponents deferred[cute::max(kWords - kPromptWords, 1)];
+
+  static CUTE_DEVICE constexpr int column(int word) { return word / 2 * kPerWord; }
+
+  // FP8 at small head dims is bound by the special-function unit, so an evenly spread share of words goes around it.
+  static CUTE_DEVICE constexpr bool emulated(int word) {
+    return word / 2 * Traits::kEmulatedEighths % 8 + Traits::kEmulatedEighths >= 8;
+  }
+
+  static CUTE_DEVICE float exponent(int word, float score, RowSoftmax const& softmax) {
+    float const bias = softmax.bias[word % 2];
+    return emulated(word) ? fmaf(score, softmax.gain * Emulated::kGain, fmaf(bias, Emulated::kGain, Emulated::kBias))
+                          : fmaf(score, softmax.gain, bias);
+  }
+
+  static CUTE_DEVICE uint32_t exponentiate(int word, Exponents& x, RowSoftmax& softmax) {
+    if constexpr (Traits::kFp8) {
+      if (emulated(word)) return Emulated::to_e4m3(x[0], x[1], x[2], x[3]);
+    }
+    CUTE_UNROLL
+    for (float& value : x) {
+      value = exp2_approx(value);
+      if (!Traits::kMmaSum) softmax.sum[word % 2] += value;
+    }
+    if constexpr (Traits::kFp8) {
+      return pack_e4m3(x[0], x[1], x[2], x[3]);
+    } else {
+      return pack_pair<typename Traits::Element>(x[0], x[1]);
+    }
+  }
+};
+
+}  // namespace fa3

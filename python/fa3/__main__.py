@@ -1,0 +1,50 @@
+"""`python -m fa3 doctor` and `python -m fa3 precompile`."""
+
+import argparse
+import sys
+
+from ._doctor import run_doctor
+from ._jit import cache
+from ._kernels.common import DTYPE_NAMES
+from ._kernels.tiles import HEAD_DIMS
+from ._precompile import precompile
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m fa3")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="check the GPU, driver, NVRTC, headers and cache")
+    fill = commands.add_parser("precompile", help="fill the kernel cache; needs no GPU")
+    fill.add_argument("--dtype", nargs="+", choices=_DTYPES, default=list(_DTYPES), help="of the inputs; default: all")
+    fill.add_argument("--head-dim", nargs="+", type=int, choices=HEAD_DIMS, help="default: all")
+    fill.add_argument("--mask", choices=("none", "causal"), help="default: both")
+    fill.add_argument("--fp8", action="store_true", help="add the kernels for fp8=True")
+    fill.add_argument("--fast-softmax", action="store_true", help="add the kernels for fast_softmax=True")
+    fill.add_argument("--jobs", type=int, help="default: one for each core")
+    return parser
+
+
+def _main(arguments: list[str] | None = None) -> int:
+    options = _make_parser().parse_args(arguments)
+    if options.command == "doctor":
+        return 0 if run_doctor() else 1
+    try:
+        compiled = precompile(
+            dtypes=[_DTYPES[name] for name in options.dtype],
+            head_dims=options.head_dim,
+            causal=None if options.mask is None else options.mask == "causal",
+            fp8=options.fp8,
+            fast_softmax=options.fast_softmax,
+            jobs=options.jobs,
+        )
+    except (RuntimeError, OSError, ValueError) as error:
+        print(f"python -m fa3 precompile: {error}", file=sys.stderr)
+        return 1
+    print(f"Compiled {compiled} new kernels; the cache is {cache.folder()}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

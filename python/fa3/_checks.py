@@ -1,0 +1,69 @@
+"""Checks of single arguments. Each error names the argument, what came and what is accepted."""
+
+import functools
+import numbers
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ._kernels.common import DTYPE_NAMES
+from ._kernels.tiles import HEAD_DIMS
+
+MAX_LENGTH = 2**30
+_LARGEST_SCALE = 1e30  # leaves room in float32 for the change of base
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
+    if (tensor.requires_grad and torch.is_grad_enabled()) or (
+        forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    ):
+        raise NotImplementedError(
+            f"{name} requires a gradient, but fa3 has no backward pass. "
+            f"Call it under torch.no_grad(), or pass {name}.detach()"
+        )
+
+
+def check_shape(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) != 4:
+        raise ValueError(f"{name} must have shape (batch, seq, heads, dim), got {tuple(shape)}")
+    if shape[3] not in HEAD_DIMS:
+        raise ValueError(f"{name} has head dim {shape[3]}; the supported head dims are {HEAD_DIMS}")
+    if shape[1] > MAX_LENGTH:
+        raise ValueError(f"{name} has {shape[1]} tokens; at most {MAX_LENGTH} are supported")
+
+
+def check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in DTYPE_NAMES:
+        raise TypeError(f"{name} has dtype {dtype}; the supported dtypes are {', '.join(map(str, DTYPE_NAMES))}")
+
+
+@functools.cache
+def check_device(name: str, device: torch.device) -> None:
+    if device.type == "cpu":
+        return
+    if device.type != "cuda":
+        raise ValueError(f"{name} is on {device}; fa3 accepts CUDA and CPU tensors")
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) != (9, 0) or torch.version.hip:
+        raise RuntimeError(
+            f"{name} is on {device}, which is an {torch.cuda.get_device_name(device)} of compute capability "
+            f"{major}.{minor}; fa3's kernels need a Hopper GPU (9.0), such as an H100 or H200"
+        )
+
+
+def check_flag(name: str, value: Any) -> None:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def check_scale(name: str, value: Any) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} must be a float, got {type(value).__name__}")
+    if not abs(float(value)) <= _LARGEST_SCALE:
+        raise ValueError(f"{name} must be finite and at most {_LARGEST_SCALE:g} in size, got {value}")
+    return float(value)

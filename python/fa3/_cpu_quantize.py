@@ -1,0 +1,56 @@
+"""What csrc/cutlass_kernels/quantize.cuh does to Q, K and V, in PyTorch: it returns the values that FP8 stands for."""
+
+import einops
+import torch
+
+from ._kernels.common import FP8
+from ._kernels.forward_variant import TILE_ROWS
+
+_LARGEST = 448.0
+_HEADROOM = 16.0
+_SAMPLE_RUNS, _RUN_TOKENS = 8, 16
+
+
+def _signs(head_dim: int) -> torch.Tensor:
+    mixed = [(channel + 1) * 0x9E3779B1 % 2**32 for channel in range(head_dim)]
+    return torch.tensor([-1.0 if (m ^ m >> 15) * 0x2C1B3C6D % 2**32 >> 31 else 1.0 for m in mixed])
+
+
+def _rotation(head_dim: int, device: torch.device) -> torch.Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < head_dim:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (_signs(head_dim)[:, None] * matrix * head_dim**-0.5).to(device)
+
+
+def _peak(x: torch.Tensor) -> torch.Tensor:
+    return x.abs().amax((1, 3), keepdim=True)
+
+
+def _round(x: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
+    descale = (peak / _LARGEST).clamp(min=1e-18)
+    return (x / descale).clamp(-_LARGEST, _LARGEST).to(FP8).float() * descale
+
+
+def _centre(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The tensor less its sampled mean, that mean, and the range that the sample suggests."""
+    size = _SAMPLE_RUNS * _RUN_TOKENS
+    sample = x[:, torch.arange(size, device=x.device) * x.shape[1] // size].float()
+    run_means = einops.reduce(sample, "b (run token) h d -> b run h d", "mean", run=_SAMPLE_RUNS)
+    mean = run_means.sort(dim=1).values[:, 1:-1].mean(1, keepdim=True).to(x.dtype).float()
+    return x - mean, mean, _HEADROOM * _peak(sample - mean)
+
+
+def round_through_fp8(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Float32 Q, K and V to attend over, and what each row's unscaled scores lost with K's mean."""
+    head_dim = q.shape[3]
+    rotation = _rotation(head_dim, q.device)
+    (k, k_mean, k_range), (v, v_mean, v_range) = _centre(k), _centre(v)
+    with torch.autocast("cpu", enabled=False):
+        tiles = [_round(tile @ rotation, _peak(tile) * head_dim**0.5) for tile in q.float().split(TILE_ROWS, dim=1)]
+        k = (k / 2).to(q.dtype).float() @ rotation * 2
+    shifts = (q * k_mean.repeat_interleave(q.shape[2] // k.shape[2], dim=2)).sum(-1).transpose(1, 2)
+    k, v = _round(k, k_range.maximum(_peak(k))), _round(v, v_range.maximum(_peak(v)))
+    return torch.cat(tiles, dim=1), k, v + v_mean, shifts

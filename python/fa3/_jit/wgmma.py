@@ -1,0 +1,34 @@
+"""Writes the specialisations of `Wgmma` (csrc/cutlass_kernels/wgmma.cuh) that a kernel uses."""
+
+_PTX_TYPES = {"bfloat16_t": "bf16", "half_t": "f16", "float_e4m3_t": "e4m3"}
+
+
+def _function(element: str, n: int, mn_major_b: bool, *, a_in_registers: bool, assign: bool) -> str:
+    kind, count = _PTX_TYPES[element], n // 2
+    a_operands = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
+    inputs = [*a_operands, '"l"(b)', '"r"(0)' if assign else '"r"(int(keep))']
+    outputs = [f'"{"=" if assign else "+"}f"(d[{i}])' for i in range(count)]
+    *slots, b, keep = (f"%{i}" for i in range(count + len(inputs)))
+    d, a = ", ".join(slots[:count]), ", ".join(slots[count:])
+    # Only 16-bit operands in shared memory can be transposed, and only those take a flag for it.
+    transposes = "" if kind == "e4m3" else f"{'' if a_in_registers else ', 0'}, {int(mn_major_b)}"
+    instruction = (
+        f"wgmma.mma_async.sync.aligned.m64n{n}k{32 if kind == 'e4m3' else 16}.f32.{kind}.{kind} "
+        f"{{{d}}}, {f'{{{a}}}' if a_in_registers else a}, {b}, p, 1, 1{transposes};"
+    )
+    arguments = f"float* d, {'uint32_t const*' if a_in_registers else 'uint64_t'} a, uint64_t b"
+    return (
+        f"  static CUTE_DEVICE void {f'assign({arguments})' if assign else f'add({arguments}, bool keep)'} {{\n"
+        f'    asm volatile("{{.reg .pred p; setp.ne.b32 p, {keep}, 0; {instruction}}}"\n'
+        f"        : {', '.join(outputs)} : {', '.join(inputs)});\n"
+        "  }\n"
+    )
+
+
+def define_wgmma(element: str, n: int, mn_major_b: bool) -> str:
+    functions = "".join(
+        _function(element, n, mn_major_b, a_in_registers=a_in_registers, assign=assign)
+        for a_in_registers in (True, False)
+        for assign in (True, False)
+    )
+    return f"template <>\nstruct Wgmma<{element}, {n}, {str(mn_major_b).lower()}> {{\n{functions}}};\n"

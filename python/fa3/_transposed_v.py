@@ -1,0 +1,62 @@
+"""FP8 V in the layout that the tensor cores read."""
+
+import einops
+import torch
+
+from ._checks import check_device, check_shape, check_tensor
+from ._kernels.common import FP8, ceil_div, untraced
+from ._kernels.transpose import run_transpose
+
+# Within each 16, keys are stored in the order 0 1 8 9 2 3 10 11 ...; see csrc/cutlass_kernels/transpose_v.cuh.
+_PLAIN = "batch (run half lane pair) head dim"
+_STORED = "batch head dim (run lane half pair)"
+_RUN = {"half": 2, "lane": 4, "pair": 2}
+
+
+class TransposedV:
+    """What `transpose_v` returns and `forward` takes as `v`. `shape`, `dtype` and `device` are those of the plain V."""
+
+    __slots__ = ("_data", "device", "dtype", "shape")
+
+    def __init__(self, shape: torch.Size, device: torch.device) -> None:
+        batch, keys, heads, head_dim = shape
+        # Rows are padded with zeros: to whole cache lines, unless that would waste much.
+        multiple = 128 if keys > 1024 else 16
+        self._data = torch.empty(batch, heads, head_dim, ceil_div(keys, multiple) * multiple, dtype=FP8, device=device)
+        self.shape, self.dtype, self.device = shape, FP8, device
+
+    def __repr__(self) -> str:
+        return f"TransposedV(shape={tuple(self.shape)}, device='{self.device}')"
+
+
+def transpose_v(v: torch.Tensor) -> TransposedV:
+    """Copies a `(batch, seq, kv_heads, dim)` FP8 V into the layout that the kernels read.
+
+    `forward` does this on every call that is given a plain FP8 V. Do it yourself when one V serves several calls.
+    """
+    return untraced(_transpose_v)(v)
+
+
+def _transpose_v(v: torch.Tensor) -> TransposedV:
+    check_tensor("v", v)
+    check_shape("v", v.shape)
+    if v.dtype != FP8:
+        raise TypeError(f"v has dtype {v.dtype}, but only {FP8} is transposed; pass a 16-bit V to forward as it is")
+    check_device("v", v.device)
+    return transpose_checked(v)
+
+
+def transpose_checked(v: torch.Tensor) -> TransposedV:
+    result = TransposedV(v.shape, v.device)
+    if v.numel() == 0:
+        return result
+    if v.is_cuda:
+        run_transpose(v, result._data)
+    else:
+        padded = torch.nn.functional.pad(v.view(torch.uint8), (0, 0, 0, 0, 0, result._data.shape[3] - v.shape[1]))
+        result._data.view(torch.uint8).copy_(einops.rearrange(padded, f"{_PLAIN} -> {_STORED}", **_RUN))
+    return result
+
+
+def restore_v(v: TransposedV) -> torch.Tensor:
+    return einops.rearrange(v._data.view(torch.uint8), f"{_STORED} -> {_PLAIN}", **_RUN)[:, : v.shape[1]].view(FP8)

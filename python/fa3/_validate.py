@@ -1,0 +1,93 @@
+"""Checks that the arguments of an attention call fit together."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ._checks import check_device, check_dtype, check_flag, check_scale, check_shape, check_tensor
+from ._kernels.common import FP8
+from ._transposed_v import TransposedV
+
+Description = tuple[torch.Size, torch.dtype, torch.device]
+
+
+def check_inputs(q: Any, k: Any, v: Any) -> None:
+    check_tensor("q", q)
+    check_tensor("k", k)
+    if not isinstance(v, TransposedV):
+        check_tensor("v", v)
+    _check_descriptions((q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device))
+
+
+@functools.lru_cache(maxsize=512)
+def _check_descriptions(q: Description, k: Description, v: Description) -> None:
+    q_shape, q_dtype, q_device = q
+    check_dtype("q", q_dtype)
+    for name, (shape, dtype, device) in zip("qkv", (q, k, v), strict=True):
+        check_shape(name, shape)
+        if dtype != q_dtype:
+            raise TypeError(f"{name} has dtype {dtype}, but must have q's, {q_dtype}")
+        if device != q_device:
+            raise ValueError(f"{name} is on {device}, but must be on q's device, {q_device}")
+    (batch, _, heads, head_dim), k_shape, v_shape = q_shape, k[0], v[0]
+    if (k_shape[0], k_shape[3]) != (batch, head_dim):
+        raise ValueError(f"k has shape {tuple(k_shape)}, but must have q's batch {batch} and head dim {head_dim}")
+    if v_shape != k_shape:
+        raise ValueError(f"v has shape {tuple(v_shape)}, but must have k's, {tuple(k_shape)}")
+    if heads and (k_shape[2] == 0 or heads % k_shape[2]):
+        raise ValueError(f"k has {k_shape[2]} heads, but their number must divide q's {heads}")
+    check_device("q", q_device)
+
+
+def check_modes(dtype: torch.dtype, causal: Any, fp8: Any, fast_softmax: Any) -> None:
+    check_flag("causal", causal)
+    check_flag("fp8", fp8)
+    check_flag("fast_softmax", fast_softmax)
+    if fast_softmax and not fp8 and dtype != FP8:
+        raise ValueError(f"fast_softmax=True needs {FP8} inputs or fp8=True, but the inputs are {dtype}")
+
+
+def split_descale(name: str, descale: Any, k: torch.Tensor) -> tuple[float, torch.Tensor | None]:
+    """A descale as a factor known on the host and one that only the device can read."""
+    if descale is None:
+        return 1.0, None
+    if k.dtype != FP8:
+        raise ValueError(f"{name} is only for {FP8} inputs, but they are {k.dtype}")
+    if not isinstance(descale, torch.Tensor):
+        return check_scale(name, descale), None
+    check_tensor(name, descale)
+    if descale.dtype != torch.float32:
+        raise TypeError(f"{name} has dtype {descale.dtype}, but must be torch.float32")
+    per_head = (k.shape[0], k.shape[2])
+    if descale.numel() != 1 and descale.shape != per_head:
+        raise ValueError(
+            f"{name} has shape {tuple(descale.shape)}, but must be a scalar or (batch, kv_heads) = {per_head}"
+        )
+    if descale.is_cpu and descale.numel() == 1:
+        return check_scale(name, descale.item()), None
+    if descale.device != k.device:
+        raise ValueError(f"{name} is on {descale.device}, but must be on q's device, {k.device}")
+    return 1.0, descale
+
+
+def check_out(out: Any, q: torch.Tensor, dtype: torch.dtype) -> None:
+    check_tensor("out", out)
+    if out.shape != q.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but must have q's, {tuple(q.shape)}")
+    if out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but must be {dtype} for {q.dtype} inputs")
+    if out.device != q.device:
+        raise ValueError(f"out is on {out.device}, but must be on q's device, {q.device}")
+    if _may_overlap_itself(out.shape, out.stride()):
+        raise ValueError(f"out has strides {out.stride()}, which overlap; each element needs memory of its own")
+
+
+@functools.lru_cache(maxsize=512)
+def _may_overlap_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= reach and 0 not in shape:
+            return True
+        reach += stride * (size - 1)
+    return False

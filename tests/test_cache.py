@@ -1,0 +1,91 @@
+"""The disk cache, and finding the toolchain."""
+
+import dataclasses
+import shutil
+
+import pytest
+
+from fa3._jit import cache, toolchain
+from fa3._kernels.transpose import transpose_program
+from fa3._precompile import compile_missing
+from support import ROOT, finish, start_python
+
+PROGRAM = dataclasses.replace(transpose_program(64), source='extern "C" __global__ void k(int* p) { *p = 1; }')
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FA3_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_compiles_once_and_says_so_in_one_line(capsys):
+    first = cache.cubin(PROGRAM)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert PROGRAM.title in line and "first use" in line
+    assert cache.cubin(PROGRAM) == first and capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: b"",
+        lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:],
+    ],
+    ids=["truncated", "empty", "one bit"],
+)
+def test_a_damaged_entry_is_replaced(damage):
+    good, path = cache.cubin(PROGRAM), cache.entry_path(PROGRAM)
+    path.write_bytes(damage(path.read_bytes()))
+    assert cache.read(PROGRAM) is None
+    assert cache.cubin(PROGRAM) == good == cache.read(PROGRAM)
+
+
+def test_an_unwritable_cache_is_a_warning_except_to_precompile(folder):
+    folder.write_text("a file where the folder should be stops even root")
+    with pytest.warns(RuntimeWarning, match="FA3_CACHE_DIR"):
+        assert cache.cubin(PROGRAM).startswith(b"\x7fELF")
+    with pytest.raises(OSError):
+        compile_missing([PROGRAM])
+
+
+def test_the_key_follows_the_headers_but_not_their_place(tmp_path, monkeypatch):
+    for tree in toolchain.SOURCE_TREES:
+        shutil.copytree(ROOT / tree, tmp_path / tree)
+    here, fresh = toolchain.fingerprint(), toolchain.fingerprint.__wrapped__
+    monkeypatch.setattr(toolchain, "source_root", lambda: tmp_path)
+    assert fresh() == here
+    with monkeypatch.context() as patch:
+        patch.setattr(toolchain, "nvrtc_version", lambda: (99, 0))
+        assert fresh() != here
+    (tmp_path / "hopper" / "mask.cuh").write_text("// changed")
+    assert fresh() != here
+    assert cache.entry_path(PROGRAM) != cache.entry_path(transpose_program(64))
+
+
+RACE = """
+import hashlib
+from fa3._jit import cache
+from fa3._kernels.transpose import transpose_program
+print(hashlib.sha256(cache.cubin(transpose_program(64))).hexdigest())
+"""
+
+
+@pytest.mark.slow
+def test_eight_processes_on_an_empty_cache(folder):
+    processes = [start_python("-c", RACE) for _ in range(8)]
+    assert len({finish(process)[0] for process in processes}) == 1
+    assert list(folder.iterdir()) == [cache.entry_path(transpose_program(64))]
+    assert cache.read(transpose_program(64))
+
+
+@pytest.mark.parametrize(
+    ("version", "advice"),
+    [((12, 8), "pip install nvidia-cuda-cccl-cu12"), ((13, 0), "pip install 'nvidia-cuda-cccl==13")],
+)
+def test_missing_headers_name_the_package_for_this_cuda(monkeypatch, version, advice):
+    monkeypatch.setattr(toolchain, "nvrtc_version", lambda: version)
+    monkeypatch.setattr(toolchain, "_cuda_folders", lambda component: [])
+    with pytest.raises(toolchain.ToolchainError, match=advice):
+        toolchain.include_folders()

@@ -1,0 +1,56 @@
+"""Kernels compile with no GPU, and without what ptxas only mentions: spills and serialised wgmma."""
+
+import ctypes
+
+import pytest
+
+from fa3._jit.compiler import compile_source
+from fa3._jit.program import make_program
+from fa3._kernels.forward_variant import choose_variant
+from fa3._kernels.quantize import quantize_program
+from fa3._kernels.tiles import HEAD_DIMS
+from fa3._kernels.transpose import transpose_program
+from support import BF16, FP8, FP16
+
+pytestmark = pytest.mark.slow
+
+# (dtype, causal, fp8, fast_softmax)
+MODES = [
+    (BF16, False, False, False),
+    (FP16, True, False, False),
+    (FP8, True, False, False),
+    (FP8, False, False, True),
+    (BF16, True, True, False),
+]
+PROGRAMS = [
+    *(choose_variant(dtype, dim, *flags).program for dim in HEAD_DIMS for dtype, *flags in MODES),
+    *(quantize_program(dtype, dim) for dim in HEAD_DIMS for dtype in (BF16, FP16)),
+    *(transpose_program(dim) for dim in HEAD_DIMS),
+]
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.title)
+def test_compiles_cleanly(program):
+    compiled = compile_source(program.source)
+    assert compiled.cubin.startswith(b"\x7fELF") and "0 bytes spill stores" in compiled.log
+    assert compiled.slowdowns() == []
+
+
+def test_local_memory_is_noticed():
+    source = """extern "C" __global__ void k(int* p) {
+      int a[200];
+      for (int i = 0; i < 200; ++i) a[p[i]] = i;
+      p[0] = a[p[1]];
+    }"""
+    assert compile_source(source).slowdowns()
+
+
+def test_a_parameter_layout_that_cpp_would_not_share_is_refused():
+    class Packed(ctypes.Structure):
+        _pack_ = 1
+        _fields_ = (("small", ctypes.c_int32), ("large", ctypes.c_int64))
+
+    definitions = ["template <class Config, class Params> void nothing(Params const&) {}"]
+    header = "csrc/cutlass_kernels/common.cuh"
+    with pytest.raises(RuntimeError, match="static assertion failed"):
+        compile_source(make_program("", header, "nothing", Packed, {}, threads=32, definitions=definitions).source)

@@ -1,0 +1,102 @@
+"""`fp8=True` on 16-bit inputs."""
+
+import math
+
+import pytest
+import torch
+
+import fa3
+from support import BF16, FP8, FP16, all_head_dims, both_masks, check, error, full, make_inputs, reference
+
+TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
+@all_head_dims
+@both_masks
+def test_matches_float64_and_keeps_the_dtype(device, dtype, dim, causal):
+    q, k, v = make_inputs(device, dtype, batch=2, queries=300, keys=1100, heads=4, kv_heads=2, dim=dim)
+    out, lse = check(q, k, v, causal=causal, fp8=True, tolerance=TOLERANCE)
+    assert out.dtype == dtype
+    assert (lse - reference(q, k, v, causal)[1]).abs().max() < 0.05
+    assert torch.equal(out, fa3.forward(q, k, v, causal=causal, fp8=True))
+
+
+def test_with_fast_softmax(device):
+    check(*make_inputs(device, keys=900), fp8=True, fast_softmax=True, tolerance=TOLERANCE)
+
+
+@all_head_dims
+def test_large_means_cost_nothing(device, dim):
+    q, k, v = make_inputs(device, FP16, keys=900, heads=4, kv_heads=2, dim=dim)
+    k_mean, v_mean = (10 * torch.randn_like(k[:, :1]) for _ in range(2))
+    k, v = k + k_mean, v + v_mean
+    out, lse = fa3.forward(q, k, v, fp8=True, return_lse=True)
+    want, want_lse = reference(q, k, v)
+    v_mean = v_mean.double().repeat_interleave(2, dim=2)
+    assert error(out - v_mean, want - v_mean) < 1.5 * TOLERANCE  # the output's own rounding adds to it
+    assert (lse - want_lse).abs().max() < 0.05
+
+
+def test_rows_that_see_no_key_get_no_mean(device):
+    q, k, v = make_inputs(device, queries=300, keys=20, data="biased")
+    out, lse = check(q, k, v, causal=True, fp8=True, tolerance=TOLERANCE)
+    assert (out[:, :280] == 0).all() and (lse[..., :280] == -math.inf).all()
+
+
+@all_head_dims
+@pytest.mark.parametrize("keys", [1000, 40000])
+def test_values_that_the_sample_missed_do_not_saturate(device, dim, keys):
+    q, k, v = make_inputs(device, queries=64, keys=keys, dim=dim)
+    v[0, 3, 0] *= 1000
+    k[0, 5, 1] = 300 * q[0, 0, 1]
+    out, lse = fa3.forward(q, k, v, fp8=True, return_lse=True)
+    want, want_lse = reference(q, k, v)
+    assert error(out[:, :, 0], want[:, :, 0]) < TOLERANCE
+    assert abs(lse[0, 1, 0] / want_lse[0, 1, 0] - 1) < TOLERANCE
+
+
+def test_one_extreme_token_does_not_shift_the_others(device):
+    q, k, v = make_inputs(device, queries=900)
+    v[:, -1] = 1000
+    v[:, 900 * 127 // 128] = 1000
+    out, want = fa3.forward(q, k, v, causal=True, fp8=True), reference(q, k, v, causal=True)[0]
+    assert error(out[:, :800], want[:, :800]) < TOLERANCE
+
+
+@pytest.mark.parametrize("value", [0, 3, 60000])
+def test_constant_inputs_come_back_exactly(device, value):
+    x = full(value, 300, device, FP16)
+    assert torch.equal(fa3.forward(x, x, x, fp8=True), x)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_any_magnitude(device, size):
+    q, k, v = make_inputs(device)
+    check(q * size, k / size, v * size, fp8=True, tolerance=TOLERANCE)
+
+
+def test_strided_inputs(device):
+    q, k, v = torch.randn(2, 4, 300, 3, 64, device=device).bfloat16().permute(3, 0, 2, 1, 4)
+    check(q, k, v.mT.contiguous().mT, fp8=True, tolerance=TOLERANCE)
+
+
+def test_halves_the_error_of_per_tensor_scaling_on_outliers(device):
+    inputs = make_inputs(device, queries=2048, keys=8192, heads=4, data="spiky")
+    want = reference(*inputs)[0]
+    descales = [tensor.abs().max().float() / 448 for tensor in inputs]
+    scaled = [(tensor.float() / descale).to(FP8) for tensor, descale in zip(inputs, descales, strict=True)]
+    per_tensor = fa3.forward(*scaled, q_descale=descales[0], k_descale=descales[1], v_descale=descales[2])
+    assert error(fa3.forward(*inputs, fp8=True), want) <= error(per_tensor, want) / 2
+
+
+@pytest.mark.gpu
+@all_head_dims
+def test_the_cpu_rounds_as_the_gpu_does(dim):
+    q, k, v = make_inputs("cuda", queries=300, heads=4, dim=dim)
+    # One key takes all of a row's weight, so the weights' rounding drops out, and the LSE is a bare score.
+    options = {"fp8": True, "softmax_scale": 8.0, "return_lse": True}
+    (out, lse), (cpu_out, cpu_lse) = fa3.forward(q, k, v, **options), fa3.forward(q.cpu(), k.cpu(), v.cpu(), **options)
+    want, want_lse = reference(q, k, v, softmax_scale=8.0)
+    assert error(lse.cpu(), cpu_lse) < error(lse, want_lse) / 4
+    assert error(out.cpu(), cpu_out) < error(out, want) / 4
