@@ -50,6 +50,15 @@ def long_context() -> str:
     return table(["V of mean 1", *_FP8_NAMES], lines)
 
 
+def same_inputs(cases: dict[str, Inputs]) -> str:
+    """Inputs cast to FP8, against float64 on the same FP8 values: the error that the kernel itself adds."""
+    lines = []
+    for label, (q, k, v) in cases.items():
+        inputs = (q.to(FP8), k.to(FP8), v.to(FP8))
+        lines.append([label, *_fp8_errors(inputs, False, exact_attention(inputs, False))])
+    return table(["0.1% outliers, FP8 inputs", *_FP8_NAMES], lines)
+
+
 def quantizing(title: str, cases: dict[str, Inputs], causal: bool) -> str:
     """16-bit inputs, against float64 on those. The columns after `fp8=True` get them with per-tensor scaling."""
     lines = []
@@ -79,6 +88,7 @@ def main() -> None:
     print(f"Relative error on {torch.cuda.get_device_name()}\n\n{long_context()}\n", flush=True)
     sizes = itertools.product((64, 128, 256), (1024, 4096, 16384))
     spiky = {f"d{head_dim}, length {length}": _with_outliers(length, head_dim) for head_dim, length in sizes}
+    print(same_inputs(spiky), end="\n\n", flush=True)
     print(quantizing("0.1% outliers", spiky, False), end="\n\n", flush=True)
     for path in options.captured:
         print(quantizing("captured, causal", torch.load(path, map_location="cuda"), True), end="\n\n")

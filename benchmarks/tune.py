@@ -37,10 +37,10 @@ def neighbours(tiling: Tiling) -> Iterator[Tiling]:
             narrow_keys=min(tiling.narrow_keys, other),
             park_blocks=tiling.park_blocks * keys // max(other, 1),
         )
-    yield from (change(narrow_keys=other) for other in (keys // 64 * 32, keys))
+    yield from (change(narrow_keys=other) for other in (32, 64, 128, keys) if other <= keys)
     yield from (change(q_register_steps=tiling.q_register_steps + step) for step in (-2, 2))
     yield from (change(deferred_keys=tiling.deferred_keys + step) for step in (-32, 32))
-    yield from (change(k_stages=tiling.k_stages + step, v_stages=tiling.v_stages + step) for step in (-1, 1))
+    yield from (change(stages=tiling.stages + step) for step in (-1, 1))
     if tiling.mma_sum:
         yield from (change(emulated_eighths=min(tiling.emulated_eighths + step, 8)) for step in (-1, 1))
 
@@ -48,7 +48,7 @@ def neighbours(tiling: Tiling) -> Iterator[Tiling]:
 def builds_cleanly(variant: ForwardVariant) -> bool:
     if min(dataclasses.astuple(variant.tiling)) < 0 or variant.shared_bytes > _SHARED_LIMIT:
         return False
-    if variant.tiling.block_keys == 0 or variant.tiling.k_stages < 2:
+    if variant.tiling.block_keys == 0 or variant.tiling.stages < 2:
         return False
     try:
         compiled = compiler.compile_source(variant.program.source)
@@ -75,35 +75,32 @@ def _label(tiling: Tiling, current: Tiling) -> str:
     return ", ".join(changed) or "the table's entry"
 
 
-def tune(mode: str, head_dim: int, lengths: list[int]) -> str:
+def tune(mode: str, head_dim: int, causal: bool, lengths: list[int]) -> str:
     dtype, fast, like = _MODES[mode]
-    current = {causal: choose_variant(DTYPES[dtype], head_dim, causal, False, fast) for causal in (False, True)}
-    base = current[False].tiling
-    variants = {
-        tiling: {causal: dataclasses.replace(variant, tiling=tiling) for causal, variant in current.items()}
-        for tiling in neighbours(base)
-    }
+    current = choose_variant(DTYPES[dtype], head_dim, causal, False, fast)
+    base = current.tiling
+    others = [
+        dataclasses.replace(current, tiling=tiling) for tiling in dict.fromkeys(neighbours(base)) if tiling != base
+    ]
     with ThreadPoolExecutor() as pool:
-        clean = list(pool.map(lambda pair: all(map(builds_cleanly, pair.values())), variants.values()))
-    tilings = [base, *(tiling for tiling in itertools.compress(variants, clean) if tiling != base)]
+        variants = [current, *itertools.compress(others, pool.map(builds_cleanly, others))]
+    tilings = [variant.tiling for variant in variants]
 
     tolerance = contenders(DTYPES[dtype])[like].tolerance
+    field = {
+        f"fa3 {index}": Contender(functools.partial(_entry, each), tolerance) for index, each in enumerate(variants)
+    }
     gains: dict[Tiling, list[float]] = {tiling: [] for tiling in tilings}
-    cases = list(itertools.product((False, True), lengths))
-    for count, (causal, length) in enumerate(cases, 1):
+    for count, length in enumerate(lengths, 1):
         shape = Shape(max(round(16384 / length), 1), length, 2048 // head_dim, 2048 // head_dim, head_dim, causal)
-        show_progress(count, len(cases), f"{mode} {shape}")
-        field = {
-            f"fa3 {index}": Contender(functools.partial(_entry, variants[tiling][causal]), tolerance)
-            for index, tiling in enumerate(tilings)
-        }
+        show_progress(count, len(lengths), f"{mode} {shape}")
         found = list(measure(dtype, shape, field, BURSTS).measurements.values())
         for tiling, result in zip(tilings, found, strict=True):
             gains[tiling].append(found[0].milliseconds / result.milliseconds if result.correct else float("nan"))
 
     means = {tiling: statistics.geometric_mean(ratios) for tiling, ratios in gains.items()}
     ranked = sorted((tiling for tiling in tilings if means[tiling] > 0), key=lambda tiling: -means[tiling])
-    header = [f"{mode}, head dim {head_dim}", *(f"{length}{' causal' * causal}" for causal, length in cases), "mean"]
+    header = [f"{mode}, head dim {head_dim}{', causal' * causal}", *map(str, lengths), "mean"]
     lines = [[_label(tiling, base), *(f"{gain:.3f}" for gain in (*gains[tiling], means[tiling]))] for tiling in ranked]
     wrong = "".join(f"\nWrong output: {_label(tiling, base)}" for tiling in tilings if tiling not in ranked)
     return f"{table(header, lines)}{wrong}\nFastest: {ranked[0] if ranked else None}\n"
@@ -114,11 +111,12 @@ def main() -> None:
     parser.add_argument("--mode", nargs="+", choices=_MODES, default=list(_MODES))
     parser.add_argument("--head-dim", nargs="+", type=int, choices=HEAD_DIMS, default=HEAD_DIMS)
     parser.add_argument("--length", nargs="+", type=int, default=[512, 2048, 8448])
+    parser.add_argument("--mask", nargs="+", choices=("none", "causal"), default=["none", "causal"])
     options = parser.parse_args()
     if not has_hopper():
         parser.error("tuning needs a Hopper GPU")
-    for mode, head_dim in itertools.product(options.mode, options.head_dim):
-        print(tune(mode, head_dim, options.length), flush=True)
+    for mode, head_dim, mask in itertools.product(options.mode, options.head_dim, options.mask):
+        print(tune(mode, head_dim, mask == "causal", options.length), flush=True)
 
 
 if __name__ == "__main__":

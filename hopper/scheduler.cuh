@@ -39,7 +39,7 @@ CUTE_DEVICE void describe_tile(WorkTile& tile, Params const& params, uint32_t ba
   int const q_tile = ::min(tile.row, tile.sequence.queries - 1) / Traits::kRows;
   float const q_descale =
       Traits::kQuantized ? for_head(params.q_descale, tile.batch, tile.head)[q_tile] : read(params.q_descale);
-  tile.scale = ScoreScale::of(params.score_scale * q_descale * read(params.k_descale));
+  tile.scale = ScoreScale::of<Traits::kFp8>(params.score_scale * q_descale * read(params.k_descale));
   tile.out_scale = params.out_scale * read(params.v_descale);
 }
 

@@ -10,9 +10,12 @@ namespace fa3 {
 struct ScoreScale {
   float gain, sign;
 
+  // FP8 scores stay under 2^26, so a tiny scale is as good as zero; and it would vanish in the emulated exponentials.
+  template <bool Fp8>
   static CUTE_DEVICE ScoreScale of(float scale) {
     constexpr float log2_e = 1.44269504089f;
-    return scale == 0.f ? ScoreScale{1.f, 0.f} : ScoreScale{fabsf(scale) * log2_e, copysignf(1.f, scale)};
+    if (fabsf(scale) <= (Fp8 ? 0x1p-60f : 0.f)) return {1.f, 0.f};
+    return {fabsf(scale) * log2_e, copysignf(1.f, scale)};
   }
 
   CUTE_DEVICE bool needs_sign() const { return sign != 1.f; }

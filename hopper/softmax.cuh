@@ -10,6 +10,11 @@ struct Rescale {
   float factor[2];
 };
 
+// The largest of a thread's scores in each of its rows.
+struct Peaks {
+  float value[2];
+};
+
 // A score's weight is 2^(gain (score - top) + kOffset). `top` follows the maximum lazily: it stays put until a weight
 // would pass 2^(kOffset + kSlack), which is all that the weights' type holds.
 template <class Element>
@@ -19,52 +24,51 @@ struct Softmax {
 
   float gain;
   float top[2];
-  float bias[2];  // a weight's exponent is score * gain + bias
-  int limit[2];   // the bits of the smallest score that may call for a new top
+  float bias[2];   // a weight's exponent is score * gain + bias
+  float limit[2];  // the smallest score that calls for a new top
   float sum[2];
+  bool negative_limit;  // in any row of the warp
 
   template <class Scores>
   CUTE_DEVICE void start(Scores& scores, float tile_gain) {
     gain = tile_gain;
+    Peaks const peaks = exact_peaks(scores);
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      top[r] = exact_maximum(scores, r, -kLargestFloat);  // finite even in a fully masked row
+      top[r] = row_maximum(peaks.value[r], -kLargestFloat);  // finite even in a fully masked row
       sum[r] = 0.f;
     }
     adopt_top(scores);
   }
 
-  // Of this thread's scores, the largest when read as integers: Hopper has a three-way maximum only for those.
-  // It is the true maximum unless all are negative.
-  struct Peaks {
-    int bits[2];
-  };
-
   template <class Scores>
-  static CUTE_DEVICE Peaks peaks(Scores const& scores) {
-    return {fold_row(scores, 0, larger_bits), fold_row(scores, 1, larger_bits)};
+  static CUTE_DEVICE Peaks exact_peaks(Scores const& scores) {
+    return fold(scores, [](float a, float b) { return fmaxf(a, b); });
   }
 
-  CUTE_DEVICE bool outgrown_by(Peaks peaks) const { return peaks.bits[0] >= limit[0] | peaks.bits[1] >= limit[1]; }
-
+  // Hopper has a three-way maximum for integers only. On the bits of floats it errs only when all are negative, which
+  // does not matter unless there is a negative_limit.
   template <class Scores>
-  CUTE_DEVICE Rescale raise_top(Scores& scores, Peaks peaks) {
+  static CUTE_DEVICE Peaks quick_peaks(Scores const& scores) {
+    return fold(scores, larger_bits);
+  }
+
+  CUTE_DEVICE bool outgrown_by(Peaks peaks) const { return peaks.value[0] >= limit[0] | peaks.value[1] >= limit[1]; }
+
+  // Whether the scores have fallen so far below the top that e4m3 is losing their weights.
+  CUTE_DEVICE bool left_behind(Peaks peaks) const {
+    return fmaxf(top[0] - peaks.value[0], top[1] - peaks.value[1]) * gain > kOffset + 2.f;
+  }
+
+  // Raises the top to the peaks, or with `may_sink` also lowers it to them, which takes exact ones.
+  template <class Scores>
+  CUTE_DEVICE Rescale move_top(Scores& scores, Peaks peaks, bool may_sink) {
     Rescale rescale;
-    float next[2];
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      int const bits =
-          reduce_row(::max(peaks.bits[r], __float_as_int(top[r])), [](int a, int b) { return ::max(a, b); });
-      next[r] = __int_as_float(bits);
-    }
-    if (any_lane((__float_as_int(next[0]) | __float_as_int(next[1])) < 0)) {
-      CUTE_UNROLL
-      for (int r = 0; r < 2; ++r) next[r] = exact_maximum(scores, r, top[r]);
-    }
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      rescale.factor[r] = exp2_approx((top[r] - next[r]) * gain);
-      top[r] = next[r];
+      float const next = row_maximum(peaks.value[r], may_sink ? lowest_top(r) : top[r]);
+      rescale.factor[r] = exp2_approx((top[r] - next) * gain);
+      top[r] = next;
       sum[r] *= rescale.factor[r];
     }
     adopt_top(scores);
@@ -81,34 +85,42 @@ struct Softmax {
 
  private:
   template <class Scores, class Combine>
-  static CUTE_DEVICE int fold_row(Scores const& scores, int r, Combine combine) {
+  static CUTE_DEVICE Peaks fold(Scores const& scores, Combine combine) {
     constexpr int half = kColumnsPerThread<Scores> / 2;
-    float low = scores(r, 0), high = scores(r, half);
+    Peaks peaks;
     CUTE_UNROLL
-    for (int c = 1; c < half; ++c) {
-      low = combine(low, scores(r, c));
-      high = combine(high, scores(r, half + c));
+    for (int r = 0; r < 2; ++r) {
+      float low = scores(r, 0), high = scores(r, half);
+      CUTE_UNROLL
+      for (int c = 1; c < half; ++c) {
+        low = combine(low, scores(r, c));
+        high = combine(high, scores(r, half + c));
+      }
+      peaks.value[r] = combine(low, high);
     }
-    return __float_as_int(combine(low, high));
+    return peaks;
   }
 
-  template <class Scores>
-  static CUTE_DEVICE float exact_maximum(Scores const& scores, int r, float floor) {
-    auto larger = [](float a, float b) { return fmaxf(a, b); };
-    return reduce_row(fmaxf(floor, __int_as_float(fold_row(scores, r, larger))), larger);
+  static CUTE_DEVICE float row_maximum(float peak, float floor) {
+    return reduce_row(fmaxf(peak, floor), [](float a, float b) { return fmaxf(a, b); });
+  }
+
+  // The top sinks only while the sum stays near 2^18, so nothing can overflow; what is lost below that cannot matter.
+  CUTE_DEVICE float lowest_top(int r) const {
+    return top[r] - __fdividef(fminf(fmaxf(18.f - __log2f(sum[r]), 0.f), 12.f), gain);
   }
 
   template <class Scores>
   CUTE_DEVICE void adopt_top(Scores& scores) {
-    // Past 2^10 the rounding of top * gain would show in the weights, so those scores are shifted before scaling.
+    // Past 2^10 the rounding of top * gain would show in the weights, so those scores are shifted before scaling, and
+    // every block comes through here.
     bool const huge = any_lane(fmaxf(fabsf(top[0]), fabsf(top[1])) * gain > 1024.f);
-    constexpr int always = -0x7fffffff - 1;
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      int const bits = __float_as_int(top[r] + __fdividef(kSlack, gain));
-      limit[r] = huge || bits < 0 ? always : bits;
+      limit[r] = huge ? minus_infinity() : top[r] + __fdividef(kSlack, gain);
       bias[r] = huge ? kOffset : fmaf(-top[r], gain, kOffset);
     }
+    negative_limit = any_lane(fminf(limit[0], limit[1]) < 0.f);
     if (!huge) return;
     CUTE_UNROLL
     for (int c = 0; c < kColumnsPerThread<Scores>; ++c) {

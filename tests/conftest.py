@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks.measure import has_hopper
 
+pytest.register_assert_rewrite("support")
+
 # A first call compiles, so no example has a deadline.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

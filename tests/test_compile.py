@@ -7,7 +7,7 @@ import pytest
 from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
 from fa3._kernels.forward_variant import choose_variant
-from fa3._kernels.quantize import quantize_program
+from fa3._kernels.quantize import quantize_programs
 from fa3._kernels.tiles import HEAD_DIMS
 from fa3._kernels.transpose import transpose_program
 from support import BF16, FP8, FP16
@@ -24,7 +24,7 @@ MODES = [
 ]
 PROGRAMS = [
     *(choose_variant(dtype, dim, *flags).program for dim in HEAD_DIMS for dtype, *flags in MODES),
-    *(quantize_program(dtype, dim) for dim in HEAD_DIMS for dtype in (BF16, FP16)),
+    *(program for dim in HEAD_DIMS for dtype in (BF16, FP16) for program in quantize_programs(dtype, dim)),
     *(transpose_program(dim) for dim in HEAD_DIMS),
 ]
 
@@ -32,7 +32,7 @@ PROGRAMS = [
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.title)
 def test_compiles_cleanly(program):
     compiled = compile_source(program.source)
-    assert compiled.cubin.startswith(b"\x7fELF") and "0 bytes spill stores" in compiled.log
+    assert compiled.cubin.startswith(b"\x7fELF") and " 0 bytes spill stores" in compiled.log
     assert compiled.slowdowns() == []
 
 

@@ -181,6 +181,14 @@ torch.cuda.synchronize()
 def test_memcheck_is_clean():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    command = ["compute-sanitizer", "--error-exitcode=1", sys.executable, "-c", UNDER_MEMCHECK]
+    # The CUDA bindings probe the driver for functions that it may lack, which would count as errors.
+    command = [
+        "compute-sanitizer",
+        "--error-exitcode=1",
+        "--report-api-errors=no",
+        sys.executable,
+        "-c",
+        UNDER_MEMCHECK,
+    ]
     result = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, timeout=900)
     assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr

@@ -52,7 +52,9 @@ def test_any_group_size(device, dtype, group):
 @pytest.mark.parametrize("level", [-60, 0, 60])
 def test_scores_that_keep_rising_or_falling(device, dtype, dim, slope, level):
     q, k, v = make_inputs(device, torch.float32, queries=150, keys=2500, dim=dim)
-    q[..., :2] = dim**0.5
+    # Products that are multiples of 1/4 add exactly beside a large score, even in the FP8 accumulator.
+    q, k = (2 * q).round() / 2, (2 * k).round() / 2
+    q[..., :2] = round(dim**0.5)
     k[..., 0] = slope * torch.linspace(-20, 20, 2500, device=device)[:, None]
     k[..., 1] = level
     check(q.to(dtype), k.to(dtype), v.to(dtype))

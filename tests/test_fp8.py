@@ -39,6 +39,30 @@ def test_many_small_weights_still_count(device, dim, fast, heavy):
     assert (out.float() / (4096 / (4096 + 2 * math.exp(8))) - 1).abs().max() < 0.06
 
 
+@pytest.mark.gpu
+@all_head_dims
+@both_softmaxes
+@pytest.mark.parametrize("level", [-30, 0])
+def test_a_long_faint_tail_after_a_peak_still_counts(dim, fast, level):
+    """The last key, which is visited first, weighs as much as the 160,000 before it: each is below e4m3's range."""
+    keys = 160_000
+    q, k, v = (full(value, length, "cuda", torch.float32, dim) for value, length in ((1, 1), (0, keys), (1, keys)))
+    k[..., 1], k[:, -1, :, 0], v[:, -1] = level, 12, 0
+    check(q.to(FP8), k.to(FP8), v.to(FP8), softmax_scale=1.0, fast_softmax=fast)
+
+
+@all_head_dims
+@both_softmaxes
+def test_scores_that_fall_for_a_long_way(device, dim, fast):
+    q, k, v = make_inputs(device, torch.float32, queries=20, keys=30000, heads=1, dim=dim)
+    q[..., 0], k[..., 0] = 2 * round(dim**0.5), torch.linspace(-440, 0, 30000, device=device)[:, None]
+    check(q.to(FP8), k.to(FP8), v.to(FP8), fast_softmax=fast, tolerance=0.04 if fast else None)
+
+
+def test_a_tiny_scale_is_as_good_as_zero(device):
+    check(*make_inputs(device, FP8), causal=True, softmax_scale=1e-36)
+
+
 DESCALE_FORMS = {
     "float": lambda value, device: value,
     "scalar on the host": lambda value, device: torch.tensor(value),

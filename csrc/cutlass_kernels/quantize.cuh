@@ -68,12 +68,12 @@ class Quantizer {
     }
   }
 
-  CUTE_DEVICE void repair(int stream, int first_tile, int tile_step) const {
+  CUTE_DEVICE void repair(int stream, int first_tile) const {
     if (overflow(stream) == 0) return;
     float const wider = descale_for(__uint_as_float(overflow(stream)));
     if (first_tile == 0 && threadIdx.x == 0) descale(stream) = wider;
-    for (int tile = first_tile; tile < params.key_tiles; tile += tile_step) {
-      convert(opaque(stream), tile, [&] { return wider; });  // or what is hoisted out of the loop spills
+    for (int tile = first_tile; tile < params.key_tiles; tile += params.repair_splits) {
+      convert(stream, tile, [&] { return wider; });
       __syncthreads();
     }
   }
@@ -256,11 +256,13 @@ class Quantizer {
     float4 const mean = reinterpret_cast<float4 const&>(means(stream)[VTile::channel()]);
     float peak = 0.f;
     uint32_t keys[16];
+    int const present = params.keys - first;
     CUTE_UNROLL
     for (int i = 0; i < 16; ++i) {
       float4 const x = minus(widen(loaded[i]), mean);
       peak = larger_magnitude(peak, x);
-      keys[i] = first + i < params.keys ? pack_e4m3(x.x * scale, x.y * scale, x.z * scale, x.w * scale) : 0;
+      uint32_t const packed = opaque(pack_e4m3(x.x * scale, x.y * scale, x.z * scale, x.w * scale));  // so no branch
+      keys[i] = i < present ? packed : 0;
     }
     char* const corner = static_cast<char*>(params.v_out) + int64_t(stream / 2) * kDim * params.padded_keys;
     shared.v.write(keys, corner + tile * kTokens, params.padded_keys, params.padded_keys - tile * kTokens);
@@ -274,7 +276,7 @@ class Quantizer {
   }
 };
 
-// A launch has so many blocks of each job, in this order. Neighbouring blocks take neighbouring heads.
+// A launch has tiles of K and V, then samples, then tiles of Q. Neighbouring blocks take neighbouring heads.
 template <class Config, class Params>
 CUTE_DEVICE void quantize(Params const& params) {
   __shared__ typename Quantizer<Config, Params>::Shared shared;
@@ -289,11 +291,17 @@ CUTE_DEVICE void quantize(Params const& params) {
   wait_for_previous_kernel();
   if (job < params.sample_blocks) return quantizer.sample(job);
   job -= params.sample_blocks;
-  if (job < params.q_blocks) {
-    uint32_t const rest = job / params.heads;
-    return quantizer.quantize_q(rest / params.query_tiles, job % params.heads, rest % params.query_tiles);
-  }
-  quantizer.repair(job / params.repair_splits, job % params.repair_splits, params.repair_splits);
+  uint32_t const rest = job / params.heads;
+  quantizer.quantize_q(rest / params.query_tiles, job % params.heads, rest % params.query_tiles);
+}
+
+// A kernel of its own, because its loop needs more registers than the others can spare.
+template <class Config, class Params>
+CUTE_DEVICE void repair_overflows(Params const& params) {
+  __shared__ typename Quantizer<Config, Params>::Shared shared;
+  wait_for_previous_kernel();
+  Quantizer<Config, Params>{params, shared}.repair(blockIdx.x / params.repair_splits,
+                                                   blockIdx.x % params.repair_splits);
 }
 
 }  // namespace fa3

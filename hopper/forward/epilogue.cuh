@@ -38,6 +38,14 @@ struct Epilogue {
     if (params.lse != nullptr) store_lse(tile, softmax, total);
   }
 
+  // Called a step ahead of store(), which would otherwise wait for V's means.
+  CUTE_DEVICE void prefetch(WorkTile const& tile) const {
+    if constexpr (Traits::kQuantized) {
+      float const* part = for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kDim;
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(part));
+    }
+  }
+
   // Waits until the copy engine has read this warp's staging buffers.
   CUTE_DEVICE void drain() const { tma_store_wait<0>(); }
 
@@ -57,7 +65,7 @@ struct Epilogue {
     __syncwarp();
     CUTE_UNROLL
     for (int column = 0; column < Traits::kDim; column += 16) {
-      if (Traits::kQuantized && column > 0 && column % 64 == 0)
+      if (Traits::kQuantized && Traits::kDim > 128 && column > 0 && column % 64 == 0)
         __syncwarp();  // or all the means load at once, and spill
       int const c = column / 4;
       SM90_U32x4_STSM_N::copy(word(0, c), word(1, c), word(0, c + 2), word(1, c + 2),

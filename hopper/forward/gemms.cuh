@@ -12,7 +12,7 @@ struct ScoreGemm {
   typename Traits::Shared& shared;
   Seat seat;
   typename Traits::QRing::Position q_at;
-  typename Traits::KRing::Position k_at;
+  typename Traits::BlockRing::Position k_at;
   Operand<cute::max(Traits::kQRegisterSteps, 1)> q;
 
   CUTE_DEVICE void open_queries() {
@@ -31,7 +31,7 @@ struct ScoreGemm {
   CUTE_DEVICE void issue(Scores& scores) {
     using Mma = Wgmma<typename Traits::Element, 4 * kColumnsPerThread<Scores>, false>;
     // Always the group's own tile; but if the compiler knew, it would keep all its descriptors in registers, and spill.
-    auto const& q_tile = shared.q[seat.group + opaque(k_at.stage) / Traits::kKStages];
+    auto const& q_tile = shared.q[seat.group + opaque(k_at.stage) / Traits::kStages];
     warpgroup_arrive();
     CUTE_UNROLL
     for (int step = 0; step < Traits::kScoreSteps; ++step) {
@@ -44,8 +44,9 @@ struct ScoreGemm {
     warpgroup_commit_batch();
   }
 
-  template <class Scores>
+  template <int IssuedSince, class Scores>
   CUTE_DEVICE void finish(Scores& scores) {
+    warpgroup_wait<IssuedSince>();
     fence_registers(scores);
     seat.release_in_cluster(shared.k_ring.empty[k_at.stage]);
     k_at.advance();
@@ -68,7 +69,7 @@ struct ValueGemm {
 
   typename Traits::Shared& shared;
   Seat seat;
-  typename Traits::VRing::Position at;
+  typename Traits::BlockRing::Position at;
 
   CUTE_DEVICE void wait_for_values() const { shared.v_ring.wait(at); }
 
@@ -86,6 +87,7 @@ struct ValueGemm {
   }
 
   CUTE_DEVICE void finish(typename Traits::Values& values) {
+    warpgroup_wait<0>();
     fence_registers(values);
     seat.release_in_cluster(shared.v_ring.empty[at.stage]);
     at.advance();

@@ -29,15 +29,13 @@ class Consumer {
     very_first_step();
     while (true) {
       output.start(block + 1);
-      while (block > 0) {
-        steps_until(output.next_stop());
-        output.park_if_due(block);
-      }
+      while (block > 0) run_steps();
+      epilogue.prefetch(tile());
       WorkPosition const done_at = work_at;
       RowSoftmax done = softmax;
       work_at.advance();
       if (!open_tile()) return very_last_step(done_at, done);
-      first_block_is_narrow() ? first_step<Traits::kNarrowKeys>(done) : first_step<Traits::kKeys>(done);
+      first_step_fitted<Traits::kNarrowKeys>(done);
       close_tile(done_at, done);
       score_gemm.release_queries_if_done(false, block == 0);
     }
@@ -48,26 +46,36 @@ class Consumer {
   using WorkPosition = typename Traits::WorkRing::Position;
   using Scores = Accumulator<Traits::kKeys>;
 
-  // The usual steps make a loop with no other branch taken. The first unusual one leaves it, and ends the run.
-  CUTE_DEVICE void steps_until(int stop) {
+  // The usual steps make a tight loop. The first unusual one leaves it, and is the last of the run.
+  CUTE_DEVICE void run_steps() {
     Scores scores;
-    typename RowSoftmax::Peaks peaks;
+    Peaks peaks;
     CUTE_NO_UNROLL
     while (true) {
       --block;
-      multiply(scores, softmax);
-      peaks = softmax.peaks(scores);
+      issue_both(scores, softmax);
+      if (softmax.negative_limit) {  // before the wait, which hides the branch
+        score_gemm.template finish<1>(scores);
+        peaks = softmax.exact_peaks(scores);
+      } else {
+        score_gemm.template finish<1>(scores);
+        peaks = softmax.quick_peaks(scores);
+      }
       bool const releases_queries = !Traits::kAllQInRegisters && block == 0;
-      if (any_lane(softmax.outgrown_by(peaks) || block >= plain_blocks || releases_queries)) break;
+      if (any_lane(softmax.outgrown_by(peaks) || block >= plain_blocks || releases_queries || output.parks_at(block)))
+        break;
       make_weights(scores, softmax);
-      if (block == stop) return;
+      if (block == 0) return;
     }
     score_gemm.release_queries_if_done(false, block == 0);
-    if (mask_if_needed(scores)) peaks = softmax.peaks(scores);
-    bool const outgrown = any_lane(softmax.outgrown_by(peaks));
-    Rescale const rescale = outgrown ? softmax.raise_top(scores, peaks) : Rescale{1.f, 1.f};
+    // Parking empties the accumulator, which is the chance to follow scores that have fallen far below an earlier peak.
+    bool const parks = output.parks_at(block), sinks = parks && any_lane(softmax.left_behind(peaks));
+    if (mask_if_needed(scores) || sinks) peaks = softmax.exact_peaks(scores);
+    bool const moves = sinks || any_lane(softmax.outgrown_by(peaks));
+    Rescale const rescale = moves ? softmax.move_top(scores, peaks, sinks) : Rescale{1.f, 1.f};
     make_weights(scores, softmax, rescale);
-    if (outgrown) output.rescale(rescale);
+    if (moves) output.rescale(rescale);
+    if (parks) output.park(block);
   }
 
   // A tile's first block, which overlaps the last P V of the tile before.
@@ -75,10 +83,23 @@ class Consumer {
   CUTE_DEVICE void first_step(RowSoftmax& done) {
     Accumulator<Keys> scores;
     score_gemm.open_queries();
-    multiply(scores, done);
+    issue_both(scores, done);
+    score_gemm.template finish<1>(scores);
     has_output = false;
     start_softmax(scores);
     make_weights(scores, done);
+  }
+
+  // This group's rows may see only the first keys of that block: takes the narrowest multiply that covers them.
+  template <int Keys>
+  CUTE_DEVICE void first_step_fitted(RowSoftmax& done) {
+    if constexpr (Keys < Traits::kKeys) {
+      int const last_row = tile().row + (turns.group + 1) * Traits::kGroupRows - 1;
+      if (any_lane(mask().key_end(last_row) > block * Traits::kKeys + Keys)) {
+        return first_step_fitted<cute::min(Keys + Traits::kGroupRows, Traits::kKeys)>(done);
+      }
+    }
+    first_step<Keys>(done);
   }
 
   CUTE_DEVICE void very_first_step() {
@@ -86,8 +107,7 @@ class Consumer {
     score_gemm.open_queries();
     score_gemm.wait_for_keys();
     score_gemm.issue(scores);
-    warpgroup_wait<0>();
-    score_gemm.finish(scores);
+    score_gemm.template finish<0>(scores);
     start_softmax(scores);
     score_gemm.release_queries_if_done(false, block == 0);
     weights.begin(scores, softmax);
@@ -100,16 +120,14 @@ class Consumer {
     epilogue.drain();
   }
 
-  // Returns when the scores are there. `behind` is the softmax that the previous block belongs to.
+  // `behind` is the softmax that the previous block belongs to.
   template <class BlockScores>
-  CUTE_DEVICE void multiply(BlockScores& scores, RowSoftmax& behind) {
+  CUTE_DEVICE void issue_both(BlockScores& scores, RowSoftmax& behind) {
     score_gemm.wait_for_keys();
     turns.take();
     score_gemm.issue(scores);
     issue_values(behind);
     turns.pass();
-    warpgroup_wait<1>();
-    score_gemm.finish(scores);
   }
 
   CUTE_DEVICE void issue_values(RowSoftmax& behind) {
@@ -120,7 +138,6 @@ class Consumer {
   }
 
   CUTE_DEVICE void finish_values(RowSoftmax& behind, Rescale rescale = {1.f, 1.f}) {
-    warpgroup_wait<0>();
     value_gemm.finish(output.values);
     output.collect_sums(behind.sum, rescale);
   }
@@ -144,13 +161,6 @@ class Consumer {
     tile().scale.apply_sign(scores);
     mask().apply(scores, tile().row + epilogue.seat.row(), block);
     return true;
-  }
-
-  // Whether this group's rows see so few keys of the block that a narrower multiply will do.
-  CUTE_DEVICE bool first_block_is_narrow() const {
-    int const last_row = tile().row + (turns.group + 1) * Traits::kGroupRows - 1;
-    return Traits::kNarrowKeys < Traits::kKeys &&
-           any_lane(mask().key_end(last_row) <= block * Traits::kKeys + Traits::kNarrowKeys);
   }
 
   CUTE_DEVICE bool open_tile() {

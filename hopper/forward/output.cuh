@@ -24,8 +24,7 @@ struct RunningOutput {
     parked = false;
   }
 
-  // The block after which to park next, or else the tile's last, which is 0.
-  CUTE_DEVICE int next_stop() const { return kParks ? next_park : 0; }
+  CUTE_DEVICE bool parks_at(int block) const { return kParks && block == next_park; }
 
   // Adds the row sums of the block just multiplied to `sum`. They are taken out at once, for the same reason.
   CUTE_DEVICE void collect_sums(float (&sum)[2], Rescale const& rescale) {
@@ -47,8 +46,7 @@ struct RunningOutput {
     }
   }
 
-  CUTE_DEVICE void park_if_due(int block) {
-    if (!kParks || block != next_park || block == 0) return;
+  CUTE_DEVICE void park(int block) {
     if (parked) {
       exchange<true, true>();
     } else {
@@ -69,7 +67,7 @@ struct RunningOutput {
  private:
   // A short rest is not worth a move of its own.
   CUTE_DEVICE void plan_park(int block) {
-    next_park = block >= Traits::kParkBlocks + Traits::kParkBlocks / 4 ? block - Traits::kParkBlocks : 0;
+    next_park = block >= Traits::kParkBlocks + Traits::kParkBlocks / 4 ? block - Traits::kParkBlocks : -1;
   }
 
   template <bool Fetch, bool Put>

@@ -69,9 +69,9 @@ struct Producer {
     });
   }
 
-  template <class BlockRing, class Load>
-  CUTE_DEVICE void load_blocks(BlockRing& ring, Load load) {
-    typename BlockRing::Position at;
+  template <class Load>
+  CUTE_DEVICE void load_blocks(typename Traits::BlockRing& ring, Load load) {
+    typename Traits::BlockRing::Position at;
     for_each_tile([&](WorkTile const& tile) {
       CUTE_NO_UNROLL
       for (int block = tile.blocks - 1; block >= 0; --block, at.advance())

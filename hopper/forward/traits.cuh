@@ -46,19 +46,17 @@ struct ForwardTraits : Config {
 
   using WorkRing = Ring<4>;
   using QRing = Ring<1>;
-  using KRing = Ring<Config::kKStages>;
-  using VRing = Ring<Config::kVStages>;
+  using BlockRing = Ring<Config::kStages>;
 
   struct Shared {
     QTile q[kGroups];
-    KTile k[Config::kKStages];
-    VTile v[Config::kVStages];
+    KTile k[Config::kStages];
+    VTile v[Config::kStages];
     OutTile out[kConsumerWarps];  // until its tile ends, an FP8 warp parks its running output here
     WorkTile work[4];
     WorkRing work_ring;
     QRing q_ring[kGroups];
-    KRing k_ring;
-    VRing v_ring;
+    BlockRing k_ring, v_ring;
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 

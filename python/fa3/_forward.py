@@ -72,16 +72,16 @@ def _forward(
     check_inputs(q, k, v)
     check_modes(q.dtype, causal, fp8, fast_softmax)
     check_flag("return_lse", return_lse)
-    batch, queries, heads, head_dim = shape = q.shape
+    batch, queries, heads, head_dim = q.shape
     scale = head_dim**-0.5 if softmax_scale is None else check_scale("softmax_scale", softmax_scale)
     scales = _gather_scales(scale, *descales, k)
     out_dtype = output_dtype(q.dtype)
     if out is None:
-        out = target = q.new_empty(shape, dtype=out_dtype)
+        out = target = _new_output(q, out_dtype)
     else:
         check_out(out, q, out_dtype)
         torch.autograd.graph.increment_version(out)
-        target = out if _can_write_in_place(out, q, k, v) else q.new_empty(shape, dtype=out_dtype)
+        target = out if _can_write_in_place(out, q, k, v) else _new_output(q, out_dtype)
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if return_lse else None
 
     if q.numel() == 0 or k.numel() == 0:
@@ -95,6 +95,10 @@ def _forward(
     if target is not out:
         out.copy_(target)
     return (out, lse) if return_lse else out
+
+
+def _new_output(q: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_like(q, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def _gather_scales(scale: float, q_descale: Descale, k_descale: Descale, v_descale: Descale, k: torch.Tensor) -> Scales:

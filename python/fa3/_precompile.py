@@ -14,7 +14,7 @@ from ._jit import cache, compiler
 from ._jit.program import Program
 from ._kernels.common import DTYPE_NAMES, FP8
 from ._kernels.forward_variant import choose_variant
-from ._kernels.quantize import quantize_program
+from ._kernels.quantize import quantize_programs
 from ._kernels.tiles import HEAD_DIMS
 from ._kernels.transpose import transpose_program
 
@@ -59,7 +59,7 @@ def _programs(dtype: torch.dtype, head_dim: int, causal: bool, fp8: bool, fast_s
     if dtype == FP8:
         yield transpose_program(head_dim)
     elif fp8:
-        yield quantize_program(dtype, head_dim)
+        yield from quantize_programs(dtype, head_dim)
 
 
 def _choices(name: str, given: Any, accepted: tuple[Any, ...]) -> list[Any]:

@@ -84,19 +84,18 @@ class Launch:
         storage = ctypes.create_string_buffer(ctypes.sizeof(program.params) + 2 * _PARAMS_ALIGNMENT)
         self.params: Any = program.params.from_buffer(storage, -ctypes.addressof(storage) % _PARAMS_ALIGNMENT)
         self._arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self.params))
+        self._arguments_address = ctypes.addressof(self._arguments)
+        self.tensor_maps: list[Any] = []
 
-    def __call__(self, *addresses: Any) -> None:
-        """`addresses` are pairs of a tensor map's slot and the address to put in it."""
-        if int(driver.cuCtxGetCurrent()[1]) == self._context:
-            self._submit(addresses)
-        else:
+    def __call__(self, *addresses: int) -> None:
+        """Takes an address for each of `tensor_maps`."""
+        if int(driver.cuCtxGetCurrent()[1]) != self._context:
             with on_device(self._device):
-                self._submit(addresses)
-
-    def _submit(self, addresses: Any) -> None:
-        for slot, address in addresses:
-            slot.point_at(address)
+                return self(*addresses)
+        for result in map(driver.cuTensorMapReplaceAddress, self.tensor_maps, addresses):
+            if result[0]:
+                checked(result)
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        checked(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._arguments), 0))
+        checked(driver.cuLaunchKernelEx(self._config, self._function, self._arguments_address, 0))

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
@@ -53,14 +53,6 @@ def encode(view: View, tile_rows: int, tile_columns: int) -> ctypes.Array[ctypes
     return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
 
 
-class Slot:
-    """A descriptor inside a parameter block, which can be pointed at any tensor of the same layout."""
-
-    def __init__(self, storage: ctypes.Array[ctypes.c_uint8]) -> None:
-        self._handle = driver.CUtensorMap(_ptr=ctypes.addressof(storage))
-        self._address = 0
-
-    def point_at(self, address: int) -> None:
-        if address != self._address:
-            checked(driver.cuTensorMapReplaceAddress(self._handle, address))
-            self._address = address
+def handle(storage: ctypes.Array[ctypes.c_uint8]) -> Any:
+    """Lets the driver point a descriptor inside a parameter block at another tensor of the same layout."""
+    return driver.CUtensorMap(_ptr=ctypes.addressof(storage))

@@ -44,11 +44,12 @@ def cache_per_thread(function: Function) -> Function:
     return cast(Function, cached)
 
 
-@functools.lru_cache(maxsize=2048)
 def heads_first(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int) -> tensor_map.View:
     """A (batch, seq, head, dim) layout as TMA sees it."""
-    order = (0, 2, 1, 3)
-    return tensor_map.View(tuple(shape[i] for i in order), tuple(strides[i] for i in order), element_bytes)
+    (batch, tokens, heads, dim), (batch_stride, token_stride, head_stride, dim_stride) = shape, strides
+    return tensor_map.View(
+        (batch, heads, tokens, dim), (batch_stride, head_stride, token_stride, dim_stride), element_bytes
+    )
 
 
 @functools.lru_cache(maxsize=2048)

@@ -9,7 +9,7 @@ import torch
 from .._jit.program import Program, make_program
 from .._jit.tensor_map import TensorMap
 from .._jit.wgmma import define_wgmma
-from .common import CPP_TYPES, DTYPE_NAMES, FP8, output_dtype
+from .common import CPP_TYPES, DTYPE_NAMES, FP8, ceil_div, output_dtype
 from .schedule import Schedule
 from .tiles import Tiling, choose_tiling
 
@@ -70,19 +70,16 @@ class ForwardVariant:
     @property
     def shared_bytes(self) -> int:
         tiling = self.tiling
-        q_and_k = (TILE_ROWS + tiling.k_stages * tiling.block_keys) * self.head_dim
-        v = tiling.v_stages * -(-tiling.block_keys * self.value_columns // 1024) * 1024
+        q_and_k = (TILE_ROWS + tiling.stages * tiling.block_keys) * self.head_dim
+        v = tiling.stages * ceil_div(tiling.block_keys * self.value_columns, 1024) * 1024
         out = TILE_ROWS * tiling.staged_columns
         return (q_and_k + v) * self.dtype.itemsize + out * self.out_dtype.itemsize + _BOOKKEEPING_BYTES
 
     @functools.cached_property
     def program(self) -> Program:
         element = CPP_TYPES[self.dtype]
-        shapes = {
-            (self.tiling.block_keys, False),
-            (self.tiling.narrow_keys, False),
-            (self.value_columns, self.dtype != FP8),
-        }
+        widths = (*range(self.tiling.narrow_keys, self.tiling.block_keys, GROUP_ROWS), self.tiling.block_keys)
+        shapes = {(width, False) for width in widths} | {(self.value_columns, self.dtype != FP8)}
         return make_program(
             self.title,
             "hopper/forward/kernel.cuh",
@@ -109,8 +106,8 @@ def choose_variant(
 ) -> ForwardVariant:
     """The arguments are `forward`'s."""
     dtype = FP8 if fp8 else input_dtype
-    tiling = choose_tiling(dtype.itemsize, head_dim, fast_softmax)
+    quantized = dtype != input_dtype
+    short_rows = causal and not quantized  # quantising pays only at long lengths
+    tiling = choose_tiling(dtype.itemsize, head_dim, short_rows, fast_softmax)
     fast_softmax = fast_softmax and tiling.emulated_eighths > 0
-    return ForwardVariant(
-        dtype, output_dtype(input_dtype), head_dim, causal, tiling, dtype != input_dtype, fast_softmax
-    )
+    return ForwardVariant(dtype, output_dtype(input_dtype), head_dim, causal, tiling, quantized, fast_softmax)

@@ -11,8 +11,7 @@ from .._jit.program import Program, make_program
 from .common import CPP_TYPES, DTYPE_NAMES, FP8, Rows, addressable, cache_per_thread, ceil_div
 from .forward_variant import TILE_ROWS
 
-_REPAIR_BLOCKS = 512  # nearly always they find nothing to do, so they must be few enough to start at once
-MINB = 1024
+_REPAIR_BLOCKS = 256  # nearly always they find nothing to do, so they must be few enough to start at once
 
 
 class QuantizeParams(ctypes.Structure):
@@ -23,7 +22,7 @@ class QuantizeParams(ctypes.Structure):
         ("softmax_scale", ctypes.c_float),
         *((name, ctypes.c_int32) for name in ("queries", "keys", "padded_keys")),
         *((name, ctypes.c_uint32) for name in ("heads", "kv_heads", "query_tiles", "key_tiles")),
-        *((name, ctypes.c_uint32) for name in ("sample_blocks", "q_blocks", "kv_blocks", "repair_splits")),
+        *((name, ctypes.c_uint32) for name in ("sample_blocks", "kv_blocks", "repair_splits")),
     )
 
 
@@ -38,16 +37,24 @@ class Quantized(NamedTuple):
 
 
 @functools.cache
-def quantize_program(dtype: torch.dtype, head_dim: int) -> Program:
-    return make_program(
-        f"the {DTYPE_NAMES[dtype]} quantiser for head dim {head_dim}",
-        "csrc/cutlass_kernels/quantize.cuh",
-        "quantize",
-        QuantizeParams,
-        {"element": CPP_TYPES[dtype], "head_dim": head_dim},
-        threads=2 * head_dim,
-        min_blocks=MINB // (2 * head_dim),
+def quantize_programs(dtype: torch.dtype, head_dim: int) -> tuple[Program, Program]:
+    """The kernel that quantises, and the one that repairs what overflowed."""
+    quantize, repair = (
+        make_program(
+            f"the {DTYPE_NAMES[dtype]} {title} for head dim {head_dim}",
+            "csrc/cutlass_kernels/quantize.cuh",
+            function,
+            QuantizeParams,
+            {"element": CPP_TYPES[dtype], "head_dim": head_dim},
+            threads=2 * head_dim,
+            min_blocks=resident_threads // (2 * head_dim),
+        )
+        for title, function, resident_threads in (
+            ("quantiser", "quantize", 1024 if head_dim == 256 else 768),
+            ("overflow repair", "repair_overflows", 512),
+        )
     )
+    return quantize, repair
 
 
 @cache_per_thread
@@ -58,20 +65,17 @@ def _plan(
     query_tiles, key_tiles = ceil_div(queries, TILE_ROWS), ceil_div(keys, TILE_ROWS)
     streams, q_blocks = 2 * batch * kv_heads, batch * heads * query_tiles
     splits = min(key_tiles, ceil_div(_REPAIR_BLOCKS, streams))
+    quantize, repair = quantize_programs(dtype, head_dim)
     # Q hides the sample's latency, unless its share of the LSE needs K's mean.
-    stages = (
-        (streams, 0 if lse else q_blocks, 0, 0),
-        (0, q_blocks if lse else 0, streams * key_tiles, 0),
-        (0, 0, 0, streams * splits),
-    )
-    launches = []
-    for blocks in stages:
-        launch = Launch(quantize_program(dtype, head_dim), device, sum(blocks))
-        params = launch.params
-        params.sample_blocks, params.q_blocks, params.kv_blocks, params.repair_splits = *blocks[:3], splits
+    launches = [
+        Launch(quantize, device, streams + (0 if lse else q_blocks)),
+        Launch(quantize, device, streams * key_tiles + (q_blocks if lse else 0)),
+        Launch(repair, device, streams * splits),
+    ]
+    launches[0].params.sample_blocks, launches[1].params.kv_blocks = streams, streams * key_tiles
+    for params in (launch.params for launch in launches):
         params.queries, params.keys, params.heads, params.kv_heads = queries, keys, heads, kv_heads
-        params.query_tiles, params.key_tiles = query_tiles, key_tiles
-        launches.append(launch)
+        params.query_tiles, params.key_tiles, params.repair_splits = query_tiles, key_tiles, splits
     return launches
 
 

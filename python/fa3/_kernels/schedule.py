@@ -2,8 +2,6 @@
 
 import ctypes
 
-KNOBS = {"cluster": 0}
-
 
 class Schedule(ctypes.Structure):
     _fields_ = tuple(
@@ -30,9 +28,8 @@ def choose_cluster_size(row_tiles: int, causal: bool) -> int:
 
     They also both run as long as the longer of them, and an odd tile count leaves one idle.
     """
-    return KNOBS["cluster"] or (
-        2 if row_tiles >= (64 if causal else 32) and (row_tiles % 2 == 0 or row_tiles > 256) else 1
-    )
+    long_enough = row_tiles >= (64 if causal else 32)
+    return 2 if long_enough and (row_tiles % 2 == 0 or row_tiles > 256) else 1
 
 
 def make_schedule(heads: int, row_tiles: int, workers: int) -> Schedule:

@@ -1,4 +1,4 @@
-"""The tile table: how each kind of forward kernel is built. `benchmarks/tune.py` races the alternatives."""
+"""The tile table: how each kind of forward kernel is built. `python -m benchmarks.tune` races the alternatives."""
 
 from dataclasses import dataclass, replace
 
@@ -9,41 +9,38 @@ class Tiling:
 
     block_keys: int
     q_register_steps: int  # 32-byte slices of Q held in registers; the rest is read from shared memory
-    staged_columns: int  # of the output, stored at once
-    narrow_keys: int  # a tile's first block is computed this wide where the mask or the length allows
+    staged_columns: int  # of the output that have a buffer of their own; the others borrow Q's
+    narrow_keys: int = 64  # a tile's first block is this wide, or a multiple of 64 wider, where that covers its keys
     deferred_keys: int = 0  # whose exponentials are computed while the next block's scores are
-    k_stages: int = 2
-    v_stages: int = 2
+    stages: int = 2  # of K, and of V
     mma_sum: bool = False  # the tensor cores sum the weights
     emulated_eighths: int = 0  # of the exponentials, computed without the special-function unit
-    park_blocks: int = 0  # between moves of the output out of the FP8 accumulator
+    park_blocks: int = 0  # between moves of the output out of the FP8 accumulator; set by accuracy, to 1,536 keys
 
 
-_FP8 = {
-    64: Tiling(
-        192, 2, 64, 128, deferred_keys=32, k_stages=3, v_stages=3, mma_sum=True, emulated_eighths=4, park_blocks=8
-    ),
-    128: Tiling(192, 4, 128, 128, k_stages=3, v_stages=3, mma_sum=True, emulated_eighths=4, park_blocks=8),
-    256: Tiling(128, 0, 256, 128, park_blocks=12),
+# By bytes per element and head dim.
+_TABLE = {
+    (2, 64): Tiling(192, 4, 64, deferred_keys=32, stages=3),
+    (2, 128): Tiling(128, 8, 128),
+    (2, 256): Tiling(64, 8, 128, narrow_keys=16),
+    (1, 64): Tiling(192, 2, 64, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=8),
+    (1, 128): Tiling(192, 4, 128, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=8),
+    (1, 256): Tiling(128, 0, 256, park_blocks=12),
 }
 
-# By mode, then by head dim.
-TABLE = {
-    "16-bit": {
-        64: Tiling(192, 4, 64, 128, deferred_keys=32),
-        128: Tiling(128, 8, 128, 64),
-        256: Tiling(64, 8, 128, 16),
-    },
-    "fp8": _FP8,
-    "fp8 with fast_softmax": {
-        64: replace(_FP8[64], emulated_eighths=8),
-        128: replace(_FP8[128], emulated_eighths=6),
-        256: _FP8[256],  # bound by the tensor cores, so a cheaper exponential gains nothing
-    },
+# Where rows are short, as under a causal mask, smaller blocks waste less.
+_FOR_SHORT_ROWS = {
+    (1, 128): Tiling(128, 4, 128, deferred_keys=32, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=12),
 }
 
-HEAD_DIMS = tuple(_FP8)
+# Head dim 256 is bound by the tensor cores, so a cheaper exponential gains it nothing.
+_FAST_SOFTMAX_EIGHTHS = {64: 8, 128: 6, 256: 0}
+
+HEAD_DIMS = tuple(sorted({head_dim for _, head_dim in _TABLE}))
 
 
-def choose_tiling(element_bytes: int, head_dim: int, fast_softmax: bool = False) -> Tiling:
-    return TABLE["16-bit" if element_bytes == 2 else "fp8 with fast_softmax" if fast_softmax else "fp8"][head_dim]
+def choose_tiling(element_bytes: int, head_dim: int, short_rows: bool = False, fast_softmax: bool = False) -> Tiling:
+    tiling = (_TABLE | _FOR_SHORT_ROWS if short_rows else _TABLE)[element_bytes, head_dim]
+    if fast_softmax:
+        return replace(tiling, emulated_eighths=_FAST_SOFTMAX_EIGHTHS[head_dim], deferred_keys=0)
+    return tiling
