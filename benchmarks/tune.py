@@ -14,7 +14,7 @@ import fa3
 from fa3._jit import cache, compiler
 from fa3._kernels.forward import Scales, run_forward
 from fa3._kernels.forward_variant import ForwardVariant, choose_variant
-from fa3._kernels.tiles import HEAD_DIMS, Tiling
+from fa3._kernels.tiles import HEAD_DIMS, Tiling, has_short_rows
 
 from .contenders import Contender, Entry, contenders
 from .measure import has_hopper, measure, show_progress
@@ -77,7 +77,7 @@ def _label(tiling: Tiling, current: Tiling) -> str:
 
 def tune(mode: str, head_dim: int, causal: bool, lengths: list[int]) -> str:
     dtype, fast, like = _MODES[mode]
-    current = choose_variant(DTYPES[dtype], head_dim, causal, False, fast)
+    current = choose_variant(DTYPES[dtype], head_dim, causal, False, fast, has_short_rows(lengths[0], causal))
     base = current.tiling
     others = [
         dataclasses.replace(current, tiling=tiling) for tiling in dict.fromkeys(neighbours(base)) if tiling != base
@@ -110,13 +110,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
     parser.add_argument("--mode", nargs="+", choices=_MODES, default=list(_MODES))
     parser.add_argument("--head-dim", nargs="+", type=int, choices=HEAD_DIMS, default=HEAD_DIMS)
-    parser.add_argument("--length", nargs="+", type=int, default=[512, 2048, 8448])
+    parser.add_argument("--length", nargs="+", type=int, default=[512, 1024, 4224, 8448])
     parser.add_argument("--mask", nargs="+", choices=("none", "causal"), default=["none", "causal"])
     options = parser.parse_args()
     if not has_hopper():
         parser.error("tuning needs a Hopper GPU")
     for mode, head_dim, mask in itertools.product(options.mode, options.head_dim, options.mask):
-        print(tune(mode, head_dim, mask == "causal", options.length), flush=True)
+        causal = mask == "causal"
+        # Short rows may have an entry of their own.
+        for _, lengths in itertools.groupby(sorted(options.length), functools.partial(has_short_rows, causal=causal)):
+            print(tune(mode, head_dim, causal, list(lengths)), flush=True)
 
 
 if __name__ == "__main__":

@@ -41,8 +41,8 @@ USE_INSTALLED = """
 import sys, torch, fa3
 from fa3._jit import toolchain
 assert str(toolchain.source_root()).startswith(sys.argv[1])
-assert fa3.precompile(dtypes=[torch.bfloat16], head_dims=[64], causal=False) == 1
-x = torch.full((1, 9, 1, 64), 3.0, device=sys.argv[2]).bfloat16()
+assert fa3.precompile(dtypes=[torch.bfloat16], head_dims=[128], causal=False) == 1
+x = torch.full((1, 9, 1, 128), 3.0, device=sys.argv[2]).bfloat16()
 print(float(fa3.forward(x, x, x).mean()))
 """
 

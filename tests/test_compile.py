@@ -23,7 +23,12 @@ MODES = [
     (BF16, True, True, False),
 ]
 PROGRAMS = [
-    *(choose_variant(dtype, dim, *flags).program for dim in HEAD_DIMS for dtype, *flags in MODES),
+    *dict.fromkeys(
+        choose_variant(dtype, dim, *flags, short).program
+        for dim in HEAD_DIMS
+        for dtype, *flags in MODES
+        for short in (False, True)
+    ),
     *(program for dim in HEAD_DIMS for dtype in (BF16, FP16) for program in quantize_programs(dtype, dim)),
     *(transpose_program(dim) for dim in HEAD_DIMS),
 ]

@@ -13,8 +13,9 @@ from support import BF16, FP8, FP16, all_dtypes, all_head_dims, both_masks, both
 @all_head_dims
 @both_masks
 @pytest.mark.parametrize("data", ["noise", "biased", "spiky"])
-def test_matches_float64(device, dtype, dim, causal, data):
-    inputs = make_inputs(device, dtype, batch=2, queries=333, keys=777, heads=4, kv_heads=2, dim=dim, data=data)
+@pytest.mark.parametrize("keys", [777, 2077])
+def test_matches_float64(device, dtype, dim, causal, data, keys):
+    inputs = make_inputs(device, dtype, batch=2, queries=333, keys=keys, heads=4, kv_heads=2, dim=dim, data=data)
     check(*inputs, causal=causal)
 
 
@@ -24,8 +25,22 @@ def test_matches_float64(device, dtype, dim, causal, data):
 @both_masks
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "heads"),
-    [(37, 130, 60, 9), (11, 640, 640, 16), (3, 900, 500, 27), (1, 8192, 8192, 3), (1, 32900, 700, 3)],
-    ids=["one-block-tiles", "odd-tiles", "masked-tiles", "clusters", "clusters-with-an-idle-block"],
+    [
+        (37, 130, 60, 9),
+        (11, 640, 640, 16),
+        (3, 900, 500, 27),
+        (2, 2500, 2100, 9),
+        (1, 8192, 8192, 3),
+        (1, 32900, 700, 3),
+    ],
+    ids=[
+        "one-block-tiles",
+        "odd-tiles",
+        "masked-tiles",
+        "masked-tiles-long-rows",
+        "clusters",
+        "clusters-with-an-idle-block",
+    ],
 )
 def test_many_tiles_for_each_worker(dtype, dim, causal, batch, queries, keys, heads):
     check(*make_inputs("cuda", dtype, batch=batch, queries=queries, keys=keys, heads=heads, dim=dim), causal=causal)
@@ -35,8 +50,9 @@ def test_many_tiles_for_each_worker(dtype, dim, causal, batch, queries, keys, he
 @both_widths
 @all_head_dims
 @both_masks
-def test_lengths_around_every_block_edge(dtype, dim, causal):
-    for keys in (edge + step for edge in (16, 64, 128, 192, 256, 320, 384) for step in (-1, 0, 1)):
+@pytest.mark.parametrize("base", [0, 2304], ids=["short-rows", "long-rows"])
+def test_lengths_around_every_block_edge(dtype, dim, causal, base):
+    for keys in (base + edge + step for edge in (16, 64, 128, 192, 256, 320, 384) for step in (-1, 0, 1)):
         check(*make_inputs("cuda", dtype, batch=2, queries=257, keys=keys, heads=40, dim=dim), causal=causal)
 
 

@@ -122,6 +122,7 @@ def test_a_transposed_v_gives_the_same_bits(device):
 @all_head_dims
 @both_masks
 @pytest.mark.parametrize("data", ["noise", "biased", "spiky"])
-def test_fast_softmax_error(device, dim, causal, data):
-    inputs = make_inputs(device, FP8, queries=600, keys=2100, dim=dim, data=data)
+@pytest.mark.parametrize("keys", [900, 2100])
+def test_fast_softmax_error(device, dim, causal, data, keys):
+    inputs = make_inputs(device, FP8, queries=600, keys=keys, dim=dim, data=data)
     check(*inputs, causal=causal, fast_softmax=True, tolerance=0.04)

@@ -14,8 +14,9 @@ TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
 @all_head_dims
 @both_masks
-def test_matches_float64_and_keeps_the_dtype(device, dtype, dim, causal):
-    q, k, v = make_inputs(device, dtype, batch=2, queries=300, keys=1100, heads=4, kv_heads=2, dim=dim)
+@pytest.mark.parametrize("keys", [700, 2100])
+def test_matches_float64_and_keeps_the_dtype(device, dtype, dim, causal, keys):
+    q, k, v = make_inputs(device, dtype, batch=2, queries=300, keys=keys, heads=4, kv_heads=2, dim=dim)
     out, lse = check(q, k, v, causal=causal, fp8=True, tolerance=TOLERANCE)
     assert out.dtype == dtype
     assert (lse - reference(q, k, v, causal)[1]).abs().max() < 0.05
@@ -36,6 +37,12 @@ def test_large_means_cost_nothing(device, dim):
     v_mean = v_mean.double().repeat_interleave(2, dim=2)
     assert error(out - v_mean, want - v_mean) < 1.5 * TOLERANCE  # the output's own rounding adds to it
     assert (lse - want_lse).abs().max() < 0.05
+
+
+@pytest.mark.gpu
+@all_head_dims
+def test_the_sampled_mean_adds_no_bias_at_long_context(dim):
+    check(*make_inputs("cuda", queries=128, keys=131072, heads=4, dim=dim), fp8=True, tolerance=TOLERANCE)
 
 
 def test_rows_that_see_no_key_get_no_mean(device):

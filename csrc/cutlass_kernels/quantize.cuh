@@ -124,18 +124,24 @@ class Quantizer {
     return warp_maximum(__uint_as_float(shared.warp_peaks[threadIdx.x % (Config::kThreads / 32)]));
   }
 
-  // Leaves out the highest and the lowest run, so that one extreme token cannot shift all the others.
+  // Leaves out the highest and the lowest run, so that one extreme token cannot shift all the others. A mean within
+  // the spread of the runs counts as zero: it would add more bias than it removes.
   CUTE_DEVICE float trimmed_mean(int i) const {
     auto run_mean = [&](int run) { return shared.run_means[run][VTile::channel() + i]; };
-    float high = fmaxf(run_mean(0), run_mean(1)), low = fminf(run_mean(0), run_mean(1)), sum = 0.f;
+    float high = fmaxf(run_mean(0), run_mean(1)), low = fminf(run_mean(0), run_mean(1));
+    float sum = 0.f, kept_high = -kLargestFloat, kept_low = kLargestFloat;
     CUTE_UNROLL
     for (int run = 2; run < VTile::kRuns; ++run) {
-      float const mean = run_mean(run);
-      sum += fminf(fmaxf(mean, low), high);
-      high = fmaxf(high, mean);
-      low = fminf(low, mean);
+      float const kept = fminf(fmaxf(run_mean(run), low), high);
+      sum += kept;
+      kept_high = fmaxf(kept_high, kept);
+      kept_low = fminf(kept_low, kept);
+      high = fmaxf(high, run_mean(run));
+      low = fminf(low, run_mean(run));
     }
-    return unpack_pair<Element>(pack_pair<Element>(sum / (VTile::kRuns - 2), 0.f)).x;  // K is centred in 16 bits
+    float const mean = sum / (VTile::kRuns - 2);
+    if (fabsf(mean) <= kept_high - kept_low) return 0.f;
+    return unpack_pair<Element>(pack_pair<Element>(mean, 0.f)).x;  // K is centred in 16 bits
   }
 
   // This thread's channels of a stream.

@@ -12,6 +12,7 @@ from ._kernels.common import FP8, is_addressable, output_dtype, untraced
 from ._kernels.forward import Scales, run_forward
 from ._kernels.forward_variant import ForwardVariant, choose_variant
 from ._kernels.quantize import run_quantize
+from ._kernels.tiles import has_short_rows
 from ._transposed_v import TransposedV, restore_v, transpose_checked
 from ._validate import check_inputs, check_modes, check_out, split_descale
 
@@ -89,7 +90,8 @@ def _forward(
         if lse is not None:
             lse.fill_(-torch.inf)
     elif q.is_cuda:
-        _run_on_gpu(choose_variant(q.dtype, head_dim, causal, fp8, fast_softmax), q, k, v, target, lse, scales)
+        variant = choose_variant(q.dtype, head_dim, causal, fp8, fast_softmax, has_short_rows(k.shape[1], causal))
+        _run_on_gpu(variant, q, k, v, target, lse, scales)
     else:
         _run_on_cpu(q, k, v, causal, fp8, target, lse, scales)
     if target is not out:

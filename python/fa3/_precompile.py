@@ -52,10 +52,11 @@ def precompile(
 
 
 def _programs(dtype: torch.dtype, head_dim: int, causal: bool, fp8: bool, fast_softmax: bool) -> Iterator[Program]:
-    """What a call with these arguments launches."""
+    """What calls with these arguments launch, at any length."""
     if fast_softmax and not fp8 and dtype != FP8:
         return
-    yield choose_variant(dtype, head_dim, causal, fp8, fast_softmax).program
+    for short_rows in (False, True):
+        yield choose_variant(dtype, head_dim, causal, fp8, fast_softmax, short_rows).program
     if dtype == FP8:
         yield transpose_program(head_dim)
     elif fp8:

@@ -102,12 +102,15 @@ class ForwardVariant:
 
 @functools.cache
 def choose_variant(
-    input_dtype: torch.dtype, head_dim: int, causal: bool, fp8: bool, fast_softmax: bool
+    input_dtype: torch.dtype,
+    head_dim: int,
+    causal: bool = False,
+    fp8: bool = False,
+    fast_softmax: bool = False,
+    short_rows: bool = False,
 ) -> ForwardVariant:
-    """The arguments are `forward`'s."""
     dtype = FP8 if fp8 else input_dtype
-    quantized = dtype != input_dtype
-    short_rows = causal and not quantized  # quantising pays only at long lengths
     tiling = choose_tiling(dtype.itemsize, head_dim, short_rows, fast_softmax)
     fast_softmax = fast_softmax and tiling.emulated_eighths > 0
-    return ForwardVariant(dtype, output_dtype(input_dtype), head_dim, causal, tiling, quantized, fast_softmax)
+    out_dtype, quantized = output_dtype(input_dtype), dtype != input_dtype
+    return ForwardVariant(dtype, out_dtype, head_dim, causal, tiling, quantized, fast_softmax)

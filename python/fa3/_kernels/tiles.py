@@ -28,8 +28,10 @@ _TABLE = {
     (1, 256): Tiling(128, 0, 256, park_blocks=12),
 }
 
-# Where rows are short, as under a causal mask, smaller blocks waste less.
+# Where rows see few keys, smaller blocks waste less.
+_SHORT_ROW_KEYS = 1024
 _FOR_SHORT_ROWS = {
+    (2, 64): Tiling(128, 4, 64, deferred_keys=32, stages=4),
     (1, 128): Tiling(128, 4, 128, deferred_keys=32, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=12),
 }
 
@@ -37,6 +39,10 @@ _FOR_SHORT_ROWS = {
 _FAST_SOFTMAX_EIGHTHS = {64: 8, 128: 6, 256: 0}
 
 HEAD_DIMS = tuple(sorted({head_dim for _, head_dim in _TABLE}))
+
+
+def has_short_rows(keys: int, causal: bool) -> bool:
+    return keys <= _SHORT_ROW_KEYS * (2 if causal else 1)
 
 
 def choose_tiling(element_bytes: int, head_dim: int, short_rows: bool = False, fast_softmax: bool = False) -> Tiling:
