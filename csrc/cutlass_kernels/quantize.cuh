@@ -23,10 +23,15 @@ class Quantizer {
   static constexpr int kTokens = VTile::kKeys;
   static_assert(Config::kThreads == VTile::kThreads);
 
+  // Each channel's statistics over 16 sampled tokens.
+  struct Run {
+    float sum[kDim], range[kDim];
+  };
+
   struct Shared {
     union {
       VTile v;
-      float run_means[VTile::kRuns][kDim];
+      Run runs[VTile::kRuns];
     };
     uint32_t warp_peaks[Config::kThreads / 32];
   };
@@ -45,8 +50,9 @@ class Quantizer {
       high = {fmaxf(high.x, x.x), fmaxf(high.y, x.y), fmaxf(high.z, x.z), fmaxf(high.w, x.w)};
       low = {fminf(low.x, x.x), fminf(low.y, x.y), fminf(low.z, x.z), fminf(low.w, x.w)};
     }
-    reinterpret_cast<float4&>(shared.run_means[VTile::first_key() / 16][VTile::channel()]) = {sum.x / 16, sum.y / 16,
-                                                                                              sum.z / 16, sum.w / 16};
+    Run& run = shared.runs[VTile::first_key() / 16];
+    reinterpret_cast<float4&>(run.sum[VTile::channel()]) = sum;
+    reinterpret_cast<float4&>(run.range[VTile::channel()]) = minus(high, low);
     __syncthreads();
     float4 const mean{trimmed_mean(0), trimmed_mean(1), trimmed_mean(2), trimmed_mean(3)};
     float const peak = block_maximum(larger_magnitude(larger_magnitude(0.f, minus(high, mean)), minus(low, mean)));
@@ -124,23 +130,21 @@ class Quantizer {
     return warp_maximum(__uint_as_float(shared.warp_peaks[threadIdx.x % (Config::kThreads / 32)]));
   }
 
-  // Leaves out the highest and the lowest run, so that one extreme token cannot shift all the others. A mean within
-  // the spread of the runs counts as zero: it would add more bias than it removes.
+  // Leaves out the highest and the lowest run, so that one extreme token cannot shift all the others. A mean under
+  // about half a standard deviation counts as zero: it may be chance, and then it would add a bias, not remove one.
   CUTE_DEVICE float trimmed_mean(int i) const {
-    auto run_mean = [&](int run) { return shared.run_means[run][VTile::channel() + i]; };
-    float high = fmaxf(run_mean(0), run_mean(1)), low = fminf(run_mean(0), run_mean(1));
-    float sum = 0.f, kept_high = -kLargestFloat, kept_low = kLargestFloat;
+    int const channel = VTile::channel() + i;
+    float high = -kLargestFloat, low = kLargestFloat, narrowest = kLargestFloat, sum = 0.f;
     CUTE_UNROLL
-    for (int run = 2; run < VTile::kRuns; ++run) {
-      float const kept = fminf(fmaxf(run_mean(run), low), high);
-      sum += kept;
-      kept_high = fmaxf(kept_high, kept);
-      kept_low = fminf(kept_low, kept);
-      high = fmaxf(high, run_mean(run));
-      low = fminf(low, run_mean(run));
+    for (int index = 0; index < VTile::kRuns; ++index) {
+      Run const& run = shared.runs[index];
+      if (index >= 2) sum += fminf(fmaxf(run.sum[channel], low), high);
+      high = fmaxf(high, run.sum[channel]);
+      low = fminf(low, run.sum[channel]);
+      narrowest = fminf(narrowest, run.range[channel]);
     }
-    float const mean = sum / (VTile::kRuns - 2);
-    if (fabsf(mean) <= kept_high - kept_low) return 0.f;
+    float const mean = sum / (16 * (VTile::kRuns - 2));
+    if (fabsf(mean) <= narrowest / 5) return 0.f;
     return unpack_pair<Element>(pack_pair<Element>(mean, 0.f)).x;  // K is centred in 16 bits
   }
 

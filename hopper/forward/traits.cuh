@@ -30,6 +30,7 @@ struct ForwardTraits : Config {
   static constexpr int kScoreSteps = kDim * sizeof(Element) / 32;
   static constexpr int kValueSteps = kKeys * sizeof(Element) / 32;
   static constexpr bool kAllQInRegisters = Config::kQRegisterSteps == kScoreSteps;
+  static_assert(Config::kQRegisterSteps <= kScoreSteps);
 
   // With kMmaSum, eight channels of ones after V's make the tensor cores sum the weights as they were rounded.
   static constexpr int kValueColumns = kDim + (Config::kMmaSum ? 8 : 0);

@@ -39,9 +39,7 @@ class Weights {
       do {
         CUTE_UNROLL
         for (int word = kPromptWords; word < kWords; ++word) {
-          Exponents& x = deferred[word - kPromptWords];
-          operand(word) = exponentiate(word, x, softmax);
-          if (emulated(word)) x[0] = x[kPerWord / 2] = __uint_as_float(operand(word));
+          operand(word) = exponentiate(word, deferred[word - kPromptWords], softmax);
         }
       } while (opaque(never));
     }

@@ -36,10 +36,10 @@ def _centre(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The tensor less its sampled mean, that mean, and the range that the sample suggests."""
     size = _SAMPLE_RUNS * _RUN_TOKENS
     sample = x[:, torch.arange(size, device=x.device) * x.shape[1] // size].float()
-    run_means = einops.reduce(sample, "b (run token) h d -> b run h d", "mean", run=_SAMPLE_RUNS)
-    kept = run_means.sort(dim=1).values[:, 1:-1]
-    mean = kept.mean(1, keepdim=True)
-    mean = torch.where(mean.abs() <= kept[:, -1:] - kept[:, :1], 0, mean).to(x.dtype).float()
+    runs = einops.rearrange(sample, "b (run token) h d -> b run token h d", run=_SAMPLE_RUNS)
+    mean = runs.mean(2).sort(dim=1).values[:, 1:-1].mean(1, keepdim=True)
+    narrowest = (runs.amax(2) - runs.amin(2)).amin(1, keepdim=True)
+    mean = torch.where(mean.abs() <= narrowest / 5, 0, mean).to(x.dtype).float()
     return x - mean, mean, _HEADROOM * _peak(sample - mean)
 
 

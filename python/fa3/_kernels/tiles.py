@@ -31,8 +31,8 @@ _TABLE = {
 # Where rows see few keys, smaller blocks waste less.
 _SHORT_ROW_KEYS = 1024
 _FOR_SHORT_ROWS = {
-    (2, 64): Tiling(128, 4, 64, deferred_keys=32, stages=4),
-    (1, 128): Tiling(128, 4, 128, deferred_keys=32, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=12),
+    (2, 64): Tiling(128, 4, 64, narrow_keys=128, deferred_keys=32, stages=4),
+    (1, 128): Tiling(128, 4, 128, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=12),
 }
 
 # Head dim 256 is bound by the tensor cores, so a cheaper exponential gains it nothing.
@@ -48,5 +48,5 @@ def has_short_rows(keys: int, causal: bool) -> bool:
 def choose_tiling(element_bytes: int, head_dim: int, short_rows: bool = False, fast_softmax: bool = False) -> Tiling:
     tiling = (_TABLE | _FOR_SHORT_ROWS if short_rows else _TABLE)[element_bytes, head_dim]
     if fast_softmax:
-        return replace(tiling, emulated_eighths=_FAST_SOFTMAX_EIGHTHS[head_dim], deferred_keys=0)
+        return replace(tiling, emulated_eighths=_FAST_SOFTMAX_EIGHTHS[head_dim])
     return tiling
