@@ -56,6 +56,7 @@ def test_rows_that_see_no_key_get_no_mean(device):
 def test_values_that_the_sample_missed_do_not_saturate(device, dim, keys):
     q, k, v = make_inputs(device, queries=64, keys=keys, dim=dim)
     v[0, 3, 0] *= 1000
+    q[:, :, 0] = 0  # even weights: otherwise the rounding of that one key's few large weights is most of the error
     k[0, 5, 1] = 300 * q[0, 0, 1]
     out, lse = fa3.forward(q, k, v, fp8=True, return_lse=True)
     want, want_lse = reference(q, k, v)
