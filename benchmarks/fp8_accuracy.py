@@ -43,7 +43,7 @@ def _fp8_errors(
 def long_context() -> str:
     """FP8 inputs whose V has mean 1, against float64 on the same FP8 values."""
     lines = []
-    for head_dim, keys in itertools.product((64, 128, 256), (1024, 1792, 2048, 8192, 32768, 131072, 262144)):
+    for head_dim, keys in itertools.product((64, 128, 256), (1024, 1920, 2048, 8192, 32768, 131072, 262144)):
         q, k, v = (_normal(1, length, 2, head_dim) for length in (256, keys, keys))
         inputs = (q.to(FP8), k.to(FP8), (v + 1).to(FP8))
         lines.append([f"d{head_dim}, {keys} keys", *_fp8_errors(inputs, False, exact_attention(inputs, False))])

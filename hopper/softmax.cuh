@@ -21,6 +21,7 @@ template <class Element>
 struct Softmax {
   static constexpr float kOffset = sizeof(Element) == 1 ? 6.f : 3.f;
   static constexpr float kSlack = sizeof(Element) == 1 ? 2.8f : 12.f;
+  static constexpr float kPeakMargin = 4.f;  // less is more exact, but slows rows of plain noise
 
   float gain;
   float top[2];
@@ -38,7 +39,7 @@ struct Softmax {
       top[r] = row_maximum(peaks.value[r], -kLargestFloat);  // finite even in a fully masked row
       sum[r] = 0.f;
     }
-    adopt_top(scores);
+    adopt_top(scores, peaks);
   }
 
   template <class Scores>
@@ -71,7 +72,7 @@ struct Softmax {
       top[r] = next;
       sum[r] *= rescale.factor[r];
     }
-    adopt_top(scores);
+    adopt_top(scores, peaks);
     return rescale;
   }
 
@@ -110,14 +111,21 @@ struct Softmax {
     return top[r] - __fdividef(fminf(fmaxf(18.f - __log2f(sum[r]), 0.f), 12.f), gain);
   }
 
+  // Only the top's own weight is exact in e4m3, which shows where one key dominates. A lane whose peak lies far below
+  // the top suggests such a row, and there the top follows the maximum closely.
+  CUTE_DEVICE float slack(int r, Peaks peaks) const {
+    if (sizeof(Element) > 1) return kSlack;
+    return fminf(fmaxf(fmaf(peaks.value[r] - top[r], gain, kPeakMargin), 0.05f), kSlack);
+  }
+
   template <class Scores>
-  CUTE_DEVICE void adopt_top(Scores& scores) {
+  CUTE_DEVICE void adopt_top(Scores& scores, Peaks peaks) {
     // Past 2^10 the rounding of top * gain would show in the weights, so those scores are shifted before scaling, and
     // every block comes through here.
     bool const huge = any_lane(fmaxf(fabsf(top[0]), fabsf(top[1])) * gain > 1024.f);
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      limit[r] = huge ? minus_infinity() : top[r] + __fdividef(kSlack, gain);
+      limit[r] = huge ? minus_infinity() : top[r] + __fdividef(slack(r, peaks), gain);
       bias[r] = huge ? kOffset : fmaf(-top[r], gain, kOffset);
     }
     negative_limit = any_lane(fminf(limit[0], limit[1]) < 0.f);

@@ -18,6 +18,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+def pytest_runtest_teardown():
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # parallel workers share the GPU
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

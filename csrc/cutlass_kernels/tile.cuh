@@ -8,7 +8,6 @@ namespace fa3 {
 // Rows are cut into swizzled panels of at most 128 bytes. Coordinates are (row, 16-byte unit).
 template <int Rows, int RowBytes>
 struct alignas(1024) SharedTile {
-  static constexpr int kRows = Rows;
   static constexpr int kPanelBytes = RowBytes % 128 == 0 ? 128 : 64;
   static constexpr int kPanels = RowBytes / kPanelBytes;
   static constexpr int kPanelUnits = kPanelBytes / 16;
