@@ -13,7 +13,7 @@ from . import chart, report
 from .contenders import contenders
 from .measure import has_hopper, measure, show_progress, versions
 from .results import Results
-from .shapes import DTYPES, SUITES, Shape
+from .shapes import DTYPES, SUITES, Shape, usual_shape
 from .timing import BURSTS, SUSTAINED
 from .without_gpu import demonstrate
 
@@ -37,7 +37,14 @@ def make_parser() -> argparse.ArgumentParser:
     own = parser.add_argument_group("your own shape, in place of a suite")
     own.add_argument("--length", type=_positive, nargs="+", help="default: 4096")
     own.add_argument("--batch", type=_positive, help="default: as many as make about 16k tokens")
-    own.add_argument("--head-dim", type=int, nargs="+", choices=(64, 128, 256), help="default: 128")
+    own.add_argument(
+        "--head-dim",
+        type=int,
+        nargs="+",
+        choices=range(8, 257, 8),
+        metavar="DIM",
+        help="a multiple of 8 up to 256; default: 128",
+    )
     own.add_argument("--heads", type=_positive, help="default: 2048 / head dim")
     own.add_argument("--kv-heads", type=_positive, help="default: as many as --heads")
     own.add_argument("--mask", choices=("none", "causal"), help="default: both")
@@ -52,11 +59,12 @@ def choose_shapes(options: argparse.Namespace) -> list[Shape]:
     shapes = []
     masks = (False, True) if options.mask is None else (options.mask == "causal",)
     for head_dim, causal, length in itertools.product(options.head_dim or [128], masks, options.length or [4096]):
-        heads = options.heads or 2048 // head_dim
+        usual = usual_shape(length, head_dim, causal)
+        heads = options.heads or usual.heads
         kv_heads = options.kv_heads or heads
         if heads % kv_heads:
             raise ValueError(f"--kv-heads must divide the {heads} heads, got {kv_heads}")
-        shapes.append(Shape(options.batch or max(round(16384 / length), 1), length, heads, kv_heads, head_dim, causal))
+        shapes.append(Shape(options.batch or usual.batch, length, heads, kv_heads, head_dim, causal))
     return shapes
 
 

@@ -1,5 +1,6 @@
 """Every implementation that is timed, behind one interface."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable
@@ -67,15 +68,16 @@ def _cudnn_fp8(inputs: Inputs, causal: bool, scale: float) -> Entry:
         raise ModuleNotFoundError("not installed (pip install nvidia-cudnn-frontend)") from error
 
 
-def _upstream(inputs: Inputs, causal: bool, scale: float) -> Entry:
-    # A build from upstream's source, or else the forward-only wheel.
+def upstream_interface() -> Any:
+    """A build from upstream's source, or else the forward-only wheel."""
     for name in ("flash_attn_interface", "fa3_fwd_interface"):
-        try:
-            attention = importlib.import_module(name).flash_attn_func
-        except ModuleNotFoundError:
-            continue
-        return Entry(functools.partial(attention, *inputs, causal=causal, softmax_scale=scale))
+        with contextlib.suppress(ModuleNotFoundError):
+            return importlib.import_module(name)
     raise ModuleNotFoundError("not installed (pip install fa3-fwd)")
+
+
+def _upstream(inputs: Inputs, causal: bool, scale: float) -> Entry:
+    return Entry(functools.partial(upstream_interface().flash_attn_func, *inputs, causal=causal, softmax_scale=scale))
 
 
 def contenders(dtype: torch.dtype, peers_only: bool = False) -> dict[str, Contender]:

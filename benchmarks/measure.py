@@ -34,7 +34,7 @@ def show_progress(done: int, total: int, label: str) -> None:
     print(f"[{done}/{total}] {label}", file=sys.stderr, flush=True)
 
 
-def _reason(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError):
         return "out of memory"
     return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
@@ -52,7 +52,7 @@ def measure(dtype: str, shape: Shape, contenders: Mapping[str, Contender], pace:
         except Exception as error:  # each peer has its own ways to refuse a shape
             if name.startswith("fa3"):
                 raise
-            row.missing[name] = _reason(error)
+            row.missing[name] = reason_for(error)
         else:
             errors[name] = reference.error(bursts[name].output.float() / entry.output_scale)
     for name, milliseconds in race(bursts, pace).items():

@@ -73,11 +73,10 @@ def extra_bytes() -> int:
 def bandwidth_lines(head_dim: int) -> list[list[str]]:
     q, k, v = Shape(2, 8448, 2048 // head_dim, 2048 // head_dim, head_dim, False).random_inputs(torch.bfloat16)
     narrow, all_three = v.to(FP8), torch.stack((q, k, v))
-    transposed = fa3.transpose_v(narrow)._data
     passes = {  # with the bytes that each moves for an element of V
         "transpose_v": (lambda: fa3.transpose_v(narrow)._data, 2),
         "a copy of the same V": (narrow.clone, 2),
-        "the fp8=True pre-pass": (lambda: run_quantize(q, k, v, transposed, None, 1.0).means, 9),
+        "the fp8=True pre-pass": (lambda: run_quantize(q, k, v, None, 1.0).means, 9),
         "a plain cast of Q, K and V": (lambda: all_three.to(FP8), 9),
     }
     timed = race({name: Burst(call) for name, (call, _) in passes.items()})

@@ -40,13 +40,18 @@ class Shape:
         return q, k, v
 
 
+def usual_shape(length: int, head_dim: int, causal: bool) -> Shape:
+    """About 16k tokens of 2,048 channels."""
+    return Shape(max(round(16384 / length), 1), length, 2048 // head_dim, 2048 // head_dim, head_dim, causal)
+
+
 def _both_masks(*sizes: tuple[int, int, int, int, int]) -> list[Shape]:
     return [Shape(*size, causal) for causal in (False, True) for size in sizes]
 
 
 def _standard_lengths(head_dim: int) -> list[Shape]:
-    lengths = ((32, 512), (16, 1024), (8, 2048), (4, 4224), (2, 8448), (1, 16896))
-    return _both_masks(*((*size, 2048 // head_dim, 2048 // head_dim, head_dim) for size in lengths))
+    lengths = (512, 1024, 2048, 4224, 8448, 16896)
+    return [usual_shape(length, head_dim, causal) for causal in (False, True) for length in lengths]
 
 
 SUITES = {

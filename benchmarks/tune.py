@@ -13,18 +13,17 @@ import torch
 import fa3
 from fa3._jit import cache, compiler
 from fa3._kernels.forward import Scales, run_forward
-from fa3._kernels.forward_variant import ForwardVariant, choose_variant
-from fa3._kernels.tiles import HEAD_DIMS, Tiling, has_short_rows
+from fa3._kernels.forward_variant import Features, ForwardVariant, choose_variant
+from fa3._kernels.tiles import HEAD_DIMS, SHARED_LIMIT, Tiling, has_short_rows
 
 from .contenders import Contender, Entry, contenders
 from .measure import has_hopper, measure, show_progress
 from .report import table
-from .shapes import DTYPES, FP8, Inputs, Shape
+from .shapes import DTYPES, FP8, Inputs, usual_shape
 from .timing import BURSTS
 
 # By mode: the inputs' dtype, fast_softmax, and the contender whose tolerance applies.
 _MODES = {"bf16": ("bf16", False, "fa3"), "fp8": ("fp8", False, "fa3"), "fp8-fast": ("fp8", True, "fa3-fast")}
-_SHARED_LIMIT = 227 * 1024
 
 
 def neighbours(tiling: Tiling) -> Iterator[Tiling]:
@@ -46,7 +45,7 @@ def neighbours(tiling: Tiling) -> Iterator[Tiling]:
 
 
 def builds_cleanly(variant: ForwardVariant) -> bool:
-    if min(dataclasses.astuple(variant.tiling)) < 0 or variant.shared_bytes > _SHARED_LIMIT:
+    if min(dataclasses.astuple(variant.tiling)) < 0 or variant.shared_bytes > SHARED_LIMIT:
         return False
     if variant.tiling.block_keys == 0 or variant.tiling.stages < 2:
         return False
@@ -77,7 +76,9 @@ def _label(tiling: Tiling, current: Tiling) -> str:
 
 def tune(mode: str, head_dim: int, causal: bool, lengths: list[int]) -> str:
     dtype, fast, like = _MODES[mode]
-    current = choose_variant(DTYPES[dtype], head_dim, causal, False, fast, has_short_rows(lengths[0], causal))
+    current = choose_variant(
+        DTYPES[dtype], head_dim, head_dim, Features(causal), False, fast, has_short_rows(lengths[0], causal)
+    )
     base = current.tiling
     others = [
         dataclasses.replace(current, tiling=tiling) for tiling in dict.fromkeys(neighbours(base)) if tiling != base
@@ -92,7 +93,7 @@ def tune(mode: str, head_dim: int, causal: bool, lengths: list[int]) -> str:
     }
     gains: dict[Tiling, list[float]] = {tiling: [] for tiling in tilings}
     for count, length in enumerate(lengths, 1):
-        shape = Shape(max(round(16384 / length), 1), length, 2048 // head_dim, 2048 // head_dim, head_dim, causal)
+        shape = usual_shape(length, head_dim, causal)
         show_progress(count, len(lengths), f"{mode} {shape}")
         found = list(measure(dtype, shape, field, BURSTS).measurements.values())
         for tiling, result in zip(tilings, found, strict=True):
@@ -109,7 +110,7 @@ def tune(mode: str, head_dim: int, causal: bool, lengths: list[int]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
     parser.add_argument("--mode", nargs="+", choices=_MODES, default=list(_MODES))
-    parser.add_argument("--head-dim", nargs="+", type=int, choices=HEAD_DIMS, default=HEAD_DIMS)
+    parser.add_argument("--head-dim", nargs="+", type=int, choices=range(32, 257, 32), default=HEAD_DIMS)
     parser.add_argument("--length", nargs="+", type=int, default=[512, 1024, 4224, 8448])
     parser.add_argument("--mask", nargs="+", choices=("none", "causal"), default=["none", "causal"])
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-// Which keys a row sees. Every trip count comes from here.
+// Which keys a query sees by its position. Every range of blocks comes from here.
 #pragma once
 
 #include "csrc/cutlass_kernels/fragment.cuh"
@@ -6,40 +6,66 @@
 
 namespace fa3 {
 
-template <bool Causal, int BlockKeys>
+// Blocks of keys, counted from the one that starts at `first_key`.
+struct BlockRange {
+  int first_key, blocks;
+};
+
+template <bool Causal, bool Windowed, int BlockKeys>
 struct Mask {
   Sequence sequence;
+  int left, right;  // of the window; at most 2^30
 
-  // A row sees the keys before this one. Causal masks align to the bottom right, so it may be negative.
-  CUTE_DEVICE int key_end(int row) const {
-    return Causal ? sequence.keys - ::max(sequence.queries - 1 - row, 0) : sequence.keys;
+  // A query sees the keys from key_begin up to key_end. Masks align to the bottom right, so the end may be negative.
+  CUTE_DEVICE int key_begin(int query) const {
+    return Windowed ? ::max(sequence.keys - sequence.queries + query - left, 0) : 0;
   }
 
-  // How many blocks rows up to `last_row` visit. Never zero: rows that see no key get one fully masked block, which
-  // spares every pipeline a special case.
-  CUTE_DEVICE int blocks(int last_row) const { return ::max(ceil_div(key_end(last_row), BlockKeys), 1); }
+  CUTE_DEVICE int key_end(int query) const {
+    if (!Causal && !Windowed) return sequence.keys;
+    return sequence.keys - ::max(sequence.queries - 1 - query - (Windowed ? right : 0), 0);
+  }
 
-  // How many leading blocks all rows from `first_row` on see whole.
-  CUTE_DEVICE int whole_blocks(int first_row) const { return key_end(first_row) / BlockKeys; }
+  // What these queries visit. Never nothing: those that see no key get one fully masked block, which spares every
+  // pipeline a special case.
+  template <int Alignment>
+  CUTE_DEVICE BlockRange blocks(int first_query, int last_query) const {
+    int const first_key = key_begin(first_query) / Alignment * Alignment;
+    return {first_key, ::max(ceil_div(key_end(last_query) - first_key, BlockKeys), 1)};
+  }
 
+  // Of the blocks from `first_key` on, a range of queries sees those from whole_begin up to whole_end whole.
+  CUTE_DEVICE int whole_begin(int first_key, int last_query) const {
+    return ceil_div(key_begin(last_query) - first_key, BlockKeys);
+  }
+  CUTE_DEVICE int whole_end(int first_key, int first_query) const {
+    return (key_end(first_query) - first_key) / BlockKeys;
+  }
+
+  // Masks row r of the block at `key`. Bit c of `also_hidden` hides a thread's column c.
   template <class Scores>
-  CUTE_DEVICE void apply(Scores& scores, int warp_row, int block) const {
+  CUTE_DEVICE void apply(Scores& scores, int r, int query, int key, uint32_t also_hidden) const {
     constexpr int columns = kColumnsPerThread<Scores>;
+    int const begin = columns_before(key_begin(query) - key), end = columns_before(key_end(query) - key);
     CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      int const end = key_end(warp_row + fragment_row(r)) - block * BlockKeys - lane_index() % 4 * 2;
-      int const visible = (end >> 3) * 2 + ::min(end & 7, 2);
+    for (int base = 0; base < columns; base += 32) {
+      // Bits become predicates several at a time, where comparisons would take one instruction each.
+      uint32_t const hidden = bits_from(end - base) | (Windowed ? ~bits_from(begin - base) : 0) | also_hidden;
       CUTE_UNROLL
-      for (int base = 0; base < columns; base += 32) {
-        // Bits become predicates several at a time, where comparisons would take one instruction each.
-        uint32_t const hidden = __funnelshift_lc(0, ~0u, ::max(visible - base, 0));
-        CUTE_UNROLL
-        for (int c = base; c < ::min(base + 32, columns); ++c) {
-          if (hidden & 1u << (c - base)) scores(r, c) = minus_infinity();
-        }
+      for (int c = base; c < ::min(base + 32, columns); ++c) {
+        if (hidden & 1u << (c - base)) scores(r, c) = minus_infinity();
       }
     }
   }
+
+ private:
+  // How many of this thread's columns lie before a key of the block.
+  static CUTE_DEVICE int columns_before(int key) {
+    int const ahead = key - lane_index() % 4 * 2;
+    return (ahead >> 3) * 2 + ::min(ahead & 7, 2);
+  }
+
+  static CUTE_DEVICE uint32_t bits_from(int first) { return __funnelshift_lc(0, ~0u, ::max(first, 0)); }
 };
 
 }  // namespace fa3

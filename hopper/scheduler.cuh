@@ -1,16 +1,23 @@
 // From a place in the tile order to everything that the loaders and the consumers need to know of a tile.
 #pragma once
 
+#include "hopper/mask.cuh"
 #include "hopper/score.cuh"
 #include "hopper/sequence.cuh"
-#include "hopper/tile_order.cuh"
 
 namespace fa3 {
 
+// A stream is a query head, or the heads that are packed into the same rows.
+struct TilePlace {
+  int batch, stream, row_tile;
+  Sequence sequence;
+};
+
 // One thread works this out and publishes it, so all who follow it agree on the trip count.
 struct WorkTile {
-  int batch, head, kv_head, row;
-  int blocks;  // of keys, visited from the last to the first; 0 ends the work
+  int batch, head, kv_head, row;  // `head` is the stream's first
+  int blocks;                     // of keys, visited from the last to the first; 0 ends the work
+  int first_key;
   Sequence sequence;
   ScoreScale scale;
   float out_scale;
@@ -22,25 +29,54 @@ CUTE_DEVICE float const* for_head(PerHead const& source, int batch, int head) {
 }
 
 template <class Traits, class Params>
-CUTE_DEVICE void describe_tile(WorkTile& tile, Params const& params, uint32_t batch_head, int row_tile) {
-  tile.batch = batch_head / params.heads;
-  tile.head = batch_head % params.heads;
-  tile.kv_head = uint32_t(tile.head) / params.heads_per_kv_head;
-  tile.sequence = Sequence::of(params, tile.batch);
-  // The blocks of a cluster share their loads, so all visit the keys that the last of them needs.
-  int const cluster_rows = params.cluster_size * Traits::kRows;
-  tile.row = row_tile * cluster_rows + block_rank_in_cluster() * Traits::kRows;
-  tile.blocks = typename Traits::KeyMask{tile.sequence}.blocks((row_tile + 1) * cluster_rows - 1);
+CUTE_DEVICE RowPlace place_in(WorkTile const& tile, Params const& params, int row) {
+  return place_of<Traits::kGathers>(params.packing, tile.head, tile.row + row);
+}
 
+template <class Traits, class Params>
+CUTE_DEVICE typename Traits::KeyMask mask_of(WorkTile const& tile, Params const& params) {
+  return {tile.sequence, params.window_left, params.window_right};
+}
+
+template <class Traits>
+CUTE_DEVICE int key_of(WorkTile const& tile, int block) {
+  return (Traits::kWindowed ? tile.first_key : 0) + block * Traits::kKeys;
+}
+
+template <class Traits, class Params>
+CUTE_DEVICE void describe_scales(WorkTile& tile, Params const& params, int stream) {
   auto read = [&](auto const& descale) {
     return Traits::kFp8 && descale.data != nullptr ? *for_head(descale, tile.batch, tile.kv_head) : 1.f;
   };
-  // The quantiser leaves a descale for each tile of each query head.
-  int const q_tile = ::min(tile.row, tile.sequence.queries - 1) / Traits::kRows;
-  float const q_descale =
-      Traits::kQuantized ? for_head(params.q_descale, tile.batch, tile.head)[q_tile] : read(params.q_descale);
-  tile.scale = ScoreScale::of<Traits::kFp8>(params.score_scale * q_descale * read(params.k_descale));
+  float q_descale;
+  if constexpr (Traits::kQuantized) {  // the quantiser leaves a descale for each tile of each stream
+    uint32_t const token_rows = rows_per_token<Traits::kGathers>(params.packing);
+    int q_tile = ::min(tile.row, int(tile.sequence.queries * token_rows) - 1) / Traits::kRows;
+    if (Traits::kRagged) q_tile += first_unit(tile.sequence.q_start * token_rows, tile.batch, Traits::kRows);
+    q_descale = for_head(params.q_descale, tile.batch, stream)[q_tile];
+  } else {
+    q_descale = read(params.q_descale);
+  }
+  tile.scale = ScoreScale::of<Traits>(params.score_scale * q_descale * read(params.k_descale), params.softcap);
   tile.out_scale = params.out_scale * read(params.v_descale);
+}
+
+template <class Traits, class Params>
+CUTE_DEVICE void describe_tile(WorkTile& tile, Params const& params, TilePlace const& place) {
+  tile.batch = place.batch;
+  tile.head = place.stream * rows_per_token<Traits::kGathers>(params.packing);
+  tile.kv_head = uint32_t(place.stream) / params.streams_per_kv_head;
+  tile.sequence = place.sequence;
+  // The blocks of a cluster share their loads, so all visit the keys that any of them needs.
+  int const cluster_rows = params.cluster_size * Traits::kRows, first_row = place.row_tile * cluster_rows;
+  tile.row = first_row + block_rank_in_cluster() * Traits::kRows;
+  auto token = [&](int row) { return place_of<Traits::kGathers>(params.packing, 0, row).token; };
+  BlockRange const range =
+      mask_of<Traits>(tile, params)
+          .template blocks<Traits::kKeyAlignment>(token(first_row), token(first_row + cluster_rows - 1));
+  tile.first_key = range.first_key;
+  tile.blocks = range.blocks;
+  describe_scales<Traits>(tile, params, place.stream);
 }
 
 }  // namespace fa3

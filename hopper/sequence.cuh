@@ -1,16 +1,18 @@
-// How long a request is.
+// How long a request is, and where it starts in a ragged batch.
 #pragma once
 
-#include "csrc/cutlass_kernels/common.cuh"
+#include "csrc/cutlass_kernels/rows.cuh"
 
 namespace fa3 {
 
 struct Sequence {
   int queries, keys;
+  int q_start, k_start;
 
-  template <class Params>
-  static CUTE_DEVICE Sequence of(Params const& params, int /* batch */) {
-    return {params.queries, params.keys};
+  template <bool Ragged, class Params>
+  static CUTE_DEVICE Sequence of(Params const& params, int batch) {
+    Span const q = span_of<Ragged>(params.q_lengths, batch), k = span_of<Ragged>(params.k_lengths, batch);
+    return {q.length, k.length, q.start, k.start};
   }
 };
 

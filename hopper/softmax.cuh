@@ -138,4 +138,12 @@ struct Softmax {
   }
 };
 
+// Adds a logit that has no value to a row's LSE. Returns the share of the denominator that is left to the keys.
+CUTE_DEVICE float add_sink(float& lse, float sink) {
+  bool const empty = lse == minus_infinity();
+  float const lead = sink - lse, smaller = __expf(-fabsf(lead));
+  lse = empty ? sink : fmaxf(lse, sink) + __logf(1.f + smaller);
+  return empty ? 0.f : __fdividef(lead > 0.f ? smaller : 1.f, 1.f + smaller);
+}
+
 }  // namespace fa3

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,9 @@ from hypothesis import HealthCheck, settings
 from benchmarks.measure import has_hopper
 
 pytest.register_assert_rewrite("support")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each use every core spend their time waiting for each other
+    torch.set_num_threads(max(torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1))
 
 # A first call compiles, so no example has a deadline.
 settings.register_profile(

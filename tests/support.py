@@ -1,7 +1,9 @@
 """The float64 reference, and what the tests share."""
 
+import itertools
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,23 +16,51 @@ import fa3
 ROOT = Path(__file__).parents[1]
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 TOLERANCE = {BF16: 0.005, FP16: 0.001, FP8: 0.03}
+QUANTIZED_TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
+FEATURES = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "mask", "score_mod")
 
 all_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16, FP8], ids=["bf16", "fp16", "fp8"])
 both_widths = pytest.mark.parametrize("dtype", [BF16, FP8], ids=["bf16", "fp8"])
+all_paths = pytest.mark.parametrize(
+    ("dtype", "fp8"), [(BF16, False), (FP8, False), (BF16, True)], ids=["bf16", "fp8", "quantized"]
+)
 all_head_dims = pytest.mark.parametrize("dim", [64, 128, 256])
 both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 
 
-def reference(q, k, v, causal=False, softmax_scale=None):
+def reference(q, k, v, causal=False, softmax_scale=None, *, first_batch=0, **features):
     """The output and the LSE, by the definition."""
     q, k, v = (tensor.double().transpose(1, 2) for tensor in (q, k, v))
     k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
     scores = q @ k.mT * (q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale)
-    if causal:
-        queries, keys = scores.shape[2:]
-        visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-        scores.masked_fill_(~visible, -math.inf)
-    return (scores.softmax(-1).nan_to_num() @ v).transpose(1, 2), scores.logsumexp(-1)
+    batch, head, query, key = (
+        torch.arange(size, device=q.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(scores.shape)
+    )
+    if cap := features.get("softcap"):
+        scores = cap * (scores / cap).tanh()
+    if score_mod := features.get("score_mod"):
+        scores = score_mod(scores, batch + first_batch, head, query, key) + torch.zeros_like(scores)
+    ahead, (left, right) = key - query - (k.shape[2] - q.shape[2]), features.get("window_size", (-1, -1))
+    hidden = (causal & (ahead > 0)) | ((left >= 0) & (ahead < -left)) | ((right >= 0) & (ahead > right))
+    scores.masked_fill_(hidden, -math.inf)
+    if (mask := features.get("mask")) is not None:
+        scores.masked_fill_(~mask, -math.inf)
+    if (sinks := features.get("sinks")) is not None:
+        scores = torch.cat([scores, sinks.double()[head].expand(*scores.shape[:3], 1)], dim=3)
+    return (scores.softmax(-1).nan_to_num()[..., : k.shape[2]] @ v).transpose(1, 2), scores.logsumexp(-1)
+
+
+def ragged_reference(q, k, v, cu_seqlens_q, cu_seqlens_k, mask=None, **features):
+    out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=torch.float64)
+    lse = out.new_full((q.shape[1], len(q)), -math.inf)
+    spans = ([slice(*pair) for pair in itertools.pairwise(each.tolist())] for each in (cu_seqlens_q, cu_seqlens_k))
+    for index, (rows, keys) in enumerate(zip(*spans, strict=True)):
+        if mask is not None:
+            planes = mask[(None,) * (4 - mask.ndim)]
+            features["mask"] = planes[index % len(planes), :, : rows.stop - rows.start, : keys.stop - keys.start]
+        part, part_lse = reference(q[None, rows], k[None, keys], v[None, keys], first_batch=index, **features)
+        out[rows], lse[:, rows] = part[0], part_lse[0]
+    return out, lse
 
 
 def draw(shape, device, data="noise"):
@@ -42,37 +72,66 @@ def draw(shape, device, data="noise"):
     return values
 
 
-def make_inputs(device, dtype=BF16, *, batch=1, queries=200, keys=None, heads=2, kv_heads=None, dim=128, data="noise"):
-    kv_shape = (batch, queries if keys is None else keys, kv_heads or heads, dim)
-    return [draw(shape, device, data).to(dtype) for shape in ((batch, queries, heads, dim), kv_shape, kv_shape)]
+def make_inputs(
+    device,
+    dtype=BF16,
+    *,
+    batch=1,
+    queries=200,
+    keys=None,
+    heads=2,
+    kv_heads=None,
+    dim=128,
+    value_dim=None,
+    data="noise",
+):
+    kv_shape = (batch, queries if keys is None else keys, kv_heads or heads)
+    shapes = ((batch, queries, heads, dim), (*kv_shape, dim), (*kv_shape, value_dim or dim))
+    return [draw(shape, device, data).to(dtype) for shape in shapes]
+
+
+def offsets_of(lengths, device):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def make_ragged(device, dtype, q_lengths, k_lengths=None, **sizes):
+    """The five arguments of forward_varlen."""
+    k_lengths = k_lengths or q_lengths
+    inputs = make_inputs(device, dtype, queries=sum(q_lengths), keys=sum(k_lengths), **sizes)
+    return [*(tensor[0] for tensor in inputs), offsets_of(q_lengths, device), offsets_of(k_lengths, device)]
 
 
 def full(value, length, device, dtype=BF16, dim=128):
     return torch.full((1, length, 1, dim), float(value), device=device).to(dtype)
 
 
-def poisoned_like(q):
-    return torch.full(q.shape, math.nan, dtype=BF16 if q.dtype == FP8 else q.dtype, device=q.device)
+def poisoned_like(q, value_dim=None):
+    shape = (*q.shape[:-1], value_dim or q.shape[-1])
+    return torch.full(shape, math.nan, dtype=BF16 if q.dtype == FP8 else q.dtype, device=q.device)
 
 
 def error(got, want):
     return float((got.double() - want).norm() / want.norm().clamp(min=1e-300))
 
 
-def check(q, k, v, *, causal=False, softmax_scale=None, tolerance=None, **options):
-    """Runs forward into a poisoned output and compares it, and the LSE, with the reference."""
-    options.setdefault("out", poisoned_like(q))
-    want, want_lse = reference(q, k, v, causal, softmax_scale)
-    out, lse = fa3.forward(q, k, v, causal=causal, softmax_scale=softmax_scale, return_lse=True, **options)
-    tolerance = tolerance or TOLERANCE[q.dtype]
+def check(q, k, v, *offsets, tolerance=None, **options):
+    """Runs forward or forward_varlen into a poisoned output, and compares it and the LSE with the reference."""
+    options.setdefault("out", poisoned_like(q, v.shape[-1]))
+    features = {name: value for name, value in options.items() if name in FEATURES}
+    want, want_lse = (ragged_reference if offsets else reference)(q, k, v, *offsets, **features)
+    out, lse = (fa3.forward_varlen if offsets else fa3.forward)(q, k, v, *offsets, return_lse=True, **options)
+    quantized = options.get("fp8") and q.dtype != FP8
+    tolerance = tolerance or (QUANTIZED_TOLERANCE if quantized else TOLERANCE[q.dtype])
     assert error(out, want) < tolerance
     # The norm over everything could hide one wrong row, or one wrong head.
-    row_errors = (out.double() - want).norm(dim=3)
-    assert (row_errors <= 6 * tolerance * (want.norm(dim=3) + want.norm(dim=3).mean())).all()
+    row_errors = (out.double() - want).norm(dim=-1)
+    assert (row_errors <= 6 * tolerance * (want.norm(dim=-1) + want.norm(dim=-1).mean())).all()
     assert torch.equal(lse.isinf(), want_lse.isinf())
-    if not options.get("fp8"):
+    if not quantized:
         # An FP8 row may be summed from rounded weights, each up to 1/16 off; its scores are summed in 14 bits.
         slack = {"atol": 0.1, "rtol": 1e-3} if q.dtype == FP8 else {"atol": 1e-4, "rtol": 1e-5}
+        if options.get("softcap"):  # the GPU's tanh is within 2^-11
+            slack["rtol"] += 2**-11
         torch.testing.assert_close(lse.double(), want_lse, **slack)
     return out, lse
 
@@ -96,3 +155,14 @@ def finish(process, status=0):
 
 def run_python(*arguments, status=0, **options):
     return finish(start_python(*arguments, **options), status)
+
+
+def run_under_memcheck(*arguments):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    # The CUDA bindings probe the driver for functions that it may lack, which would count as errors.
+    command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", sys.executable, *arguments]
+    # With PyTorch's caching, a stray access would land in the allocator's own blocks.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True, timeout=1800)
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.__main__ import choose_shapes, main, make_parser
 from benchmarks.check import Reference
+from benchmarks.feature_cases import GROUPS, LENGTH
 from benchmarks.report import render, times
 from benchmarks.results import Results
 from benchmarks.shapes import SUITES, Shape
@@ -68,8 +69,15 @@ def test_show_draws_a_chart(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_feature_cases_are_what_their_titles_say():
+    cases = {group: make("cpu") for group, make in GROUPS.items()}
+    assert all(abs(sum(case.lengths) / LENGTH - 1) < 0.02 for case in cases["ragged"])
+    assert cases["window"][0].mask(torch.tensor([0, 5000])).sum(1).tolist() == [1, 1025]
+    assert cases["masks"][2].mask(torch.arange(0, LENGTH, 128)).float().mean() == 0.25
+
+
 def test_tuning_starts_from_the_table_and_keeps_the_parking_distance():
-    tiling = choose_tiling(1, 128)
+    tiling = choose_tiling(1, 128, 128)
     first, *others = neighbours(tiling)
     assert first == tiling and len(set(others)) > 8
     assert all(0 < other.park_blocks * other.block_keys <= tiling.park_blocks * tiling.block_keys for other in others)

@@ -3,13 +3,18 @@
 import ctypes
 
 import pytest
+import torch
 
 from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
-from fa3._kernels.forward_variant import choose_variant
+from fa3._kernels.forward_variant import Features, choose_variant
+from fa3._kernels.pack_mask import pack_mask_program
+from fa3._kernels.plan import plan_program
 from fa3._kernels.quantize import quantize_programs
 from fa3._kernels.tiles import HEAD_DIMS
 from fa3._kernels.transpose import transpose_program
+from fa3._score_mod.cpp import write_hook
+from fa3._score_mod.trace import trace
 from support import BF16, FP8, FP16
 
 pytestmark = pytest.mark.slow
@@ -22,15 +27,37 @@ MODES = [
     (FP8, False, False, True),
     (BF16, True, True, False),
 ]
+ALIBI = write_hook(trace(lambda score, _, head, q, k: score + torch.ones(4)[head] * (k - q), torch.device("cpu")).steps)
+RAGGED = Features(causal=True, ragged=True, gathers=True)
+# (dtype, head dim, V's head dim, features, fp8)
+FEATURE_MODES = [
+    (BF16, 128, 128, RAGGED),
+    (FP8, 128, 128, RAGGED),
+    (BF16, 72, 72, RAGGED, True),
+    (BF16, 64, 64, Features(windowed=True, gathers=True, sinks=True)),
+    (BF16, 256, 256, Features(windowed=True, softcap=True)),
+    (BF16, 128, 128, Features(masked=True)),
+    (FP8, 256, 256, RAGGED._replace(masked=True)),
+    (FP16, 128, 128, Features(causal=True, score_mod=ALIBI)),
+    (BF16, 96, 96),
+    (BF16, 192, 128),
+    (FP8, 192, 128),
+    (BF16, 192, 192),
+]
 PROGRAMS = [
     *dict.fromkeys(
-        choose_variant(dtype, dim, *flags, short).program
+        choose_variant(dtype, dim, dim, Features(causal), *flags, short).program
         for dim in HEAD_DIMS
-        for dtype, *flags in MODES
+        for dtype, causal, *flags in MODES
         for short in (False, True)
     ),
-    *(program for dim in HEAD_DIMS for dtype in (BF16, FP16) for program in quantize_programs(dtype, dim)),
+    *(choose_variant(*mode).program for mode in FEATURE_MODES),
+    *(program for dim in HEAD_DIMS for dtype in (BF16, FP16) for program in quantize_programs(dtype, dim, dim)),
+    *quantize_programs(BF16, 128, 128, ragged=True),
     *(transpose_program(dim) for dim in HEAD_DIMS),
+    transpose_program(72, ragged=True),
+    plan_program(),
+    pack_mask_program(),
 ]
 
 

@@ -1,15 +1,12 @@
 """Streams, graphs, threads, processes, devices and memory."""
 
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fa3
-from support import BF16, FP8, ROOT, check, make_inputs, run_python
+from support import BF16, FP8, ROOT, check, make_inputs, run_python, run_under_memcheck
 
 every_path = pytest.mark.parametrize(("dtype", "fp8"), [(BF16, False), (FP8, False), (BF16, True)])
 
@@ -160,9 +157,7 @@ def test_first_call_inside_a_capture(tmp_path):
 
 
 UNDER_MEMCHECK = """
-import itertools, os
-os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or a stray access would land in the allocator's own blocks
-import torch, fa3
+import itertools, torch, fa3
 from support import BF16, FP8, make_inputs
 paths = [(BF16, False), (FP8, False), (BF16, True)]
 for (dtype, fp8), dim, causal in itertools.product(paths, (64, 128, 256), (False, True)):
@@ -179,16 +174,4 @@ torch.cuda.synchronize()
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_memcheck_is_clean():
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("needs compute-sanitizer")
-    # The CUDA bindings probe the driver for functions that it may lack, which would count as errors.
-    command = [
-        "compute-sanitizer",
-        "--error-exitcode=1",
-        "--report-api-errors=no",
-        sys.executable,
-        "-c",
-        UNDER_MEMCHECK,
-    ]
-    result = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr
+    run_under_memcheck("-c", UNDER_MEMCHECK)

@@ -7,8 +7,7 @@ import torch
 
 import fa3
 from support import BF16, FP8, FP16, all_head_dims, both_masks, check, error, full, make_inputs, reference
-
-TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
+from support import QUANTIZED_TOLERANCE as TOLERANCE
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])

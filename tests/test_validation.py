@@ -21,7 +21,26 @@ BAD_CALLS = [
     ({"v": None}, TypeError, "v must be a torch.Tensor, got NoneType"),
     ({"k": zeros().to_sparse()}, TypeError, "k must be a dense tensor"),
     ({"q": zeros(8, 4, 64)}, ValueError, r"q must have shape \(batch, seq, heads, dim\), got \(8, 4, 64\)"),
-    ({"q": zeros(2, 8, 4, 96)}, ValueError, r"q has head dim 96.*\(64, 128, 256\)"),
+    ({"q": zeros(2, 8, 4, 264)}, ValueError, "q has head dim 264.*1 to 256"),
+    ({"v": zeros(2, 8, 4, 0)}, ValueError, "v has head dim 0.*1 to 256"),
+    ({"window_size": 5}, TypeError, r"window_size must be two integers, \(left, right\), got 5"),
+    ({"window_size": (1.5, 0)}, TypeError, "window_size must be two integers"),
+    ({"window_size": (-2, 0)}, ValueError, r"window_size is \(-2, 0\).*-1 for none"),
+    ({"softcap": -1.0}, ValueError, "softcap must be positive, or 0"),
+    ({"softcap": math.inf}, ValueError, "softcap must be finite"),
+    ({"softcap": None}, TypeError, "softcap must be a float, got NoneType"),
+    ({"sinks": [0.0] * 4}, TypeError, "sinks must be a torch.Tensor"),
+    ({"sinks": zeros(3)}, ValueError, r"sinks has shape \(3,\).*\(4,\)"),
+    ({"sinks": zeros(4, dtype=torch.int32)}, TypeError, "sinks has dtype torch.int32"),
+    ({"sinks": zeros(4, device="meta")}, ValueError, "sinks is on meta"),
+    ({"sinks": zeros(4).requires_grad_()}, NotImplementedError, "sinks requires a gradient"),
+    ({"mask": zeros(8, 8)}, TypeError, "mask has dtype torch.bfloat16, but must be torch.bool"),
+    ({"mask": zeros(8, 9, dtype=torch.bool)}, ValueError, r"mask has shape \(8, 9\).*\(2, 4, 8, 8\)"),
+    ({"mask": fa3.pack_mask(zeros(2, 8, 8, dtype=torch.bool))}, ValueError, r"mask has shape \(2, 8, 8\)"),
+    ({"mask": zeros(1, 2, 4, 8, 8, dtype=torch.bool)}, ValueError, "mask has shape.*must broadcast"),
+    ({"mask": zeros(8, 8, dtype=torch.bool, device="meta")}, ValueError, "mask is on meta"),
+    ({"score_mod": 3}, TypeError, "score_mod must be a function"),
+    ({"v": zeros(2, 8, 4, 32), "out": zeros()}, ValueError, r"out has shape.*\(2, 8, 4, 32\)"),
     ({"q": zeros(dtype=torch.float32)}, TypeError, "q has dtype torch.float32.*torch.bfloat16"),
     ({"q": zeros(dtype=torch.float8_e5m2)}, TypeError, "q has dtype torch.float8_e5m2.*e4m3fn"),
     ({"k": zeros(dtype=FP16)}, TypeError, "k has dtype torch.float16, but must have q's, torch.bfloat16"),
@@ -68,6 +87,35 @@ def test_forward_refuses(changes, kind, message):
         fa3.forward(**({name: zeros() for name in "qkv"} | changes))
 
 
+def offsets(*values, **options):
+    return torch.tensor(values, **({"dtype": torch.int32} | options))
+
+
+BAD_RAGGED_CALLS = [
+    ({"q": zeros()}, ValueError, r"q must have shape \(tokens, heads, dim\), got \(2, 8, 4, 64\)"),
+    ({"k": zeros(8, 4, 32)}, ValueError, "k has shape.*q's head dim 64"),
+    ({"v": zeros(9, 4, 64)}, ValueError, "v has shape"),
+    ({"v": fa3.transpose_v(zeros(dtype=FP8))}, TypeError, "v must be a torch.Tensor, got TransposedV"),
+    ({"cu_seqlens_q": [0, 8]}, TypeError, "cu_seqlens_q must be a torch.Tensor"),
+    ({"cu_seqlens_k": offsets(0, 3, 8).long()}, TypeError, "cu_seqlens_k has dtype torch.int64.*int32"),
+    ({"cu_seqlens_q": offsets()}, ValueError, r"cu_seqlens_q has shape \(0,\)"),
+    ({"cu_seqlens_k": offsets(0, 8)}, ValueError, "cu_seqlens_k has 2 offsets.*3"),
+    ({"cu_seqlens_q": offsets(0, 3, 8, device="meta")}, ValueError, "cu_seqlens_q is on meta"),
+    ({"max_seqlen_q": torch.tensor(5)}, TypeError, "max_seqlen_q must be an integer or None, got Tensor"),
+    ({"max_seqlen_k": -1}, ValueError, "max_seqlen_k must be at least 0"),
+    ({"mask": zeros(3, 1, 5, 5, dtype=torch.bool)}, ValueError, r"mask has shape.*\(2, 4, longest, longest\)"),
+    ({"mask": zeros(5, 5, dtype=torch.bool), "max_seqlen_k": 6}, ValueError, r"mask has shape.*longest, 6\)"),
+    ({"out": zeros(9, 4, 64)}, ValueError, "out has shape"),
+]
+
+
+@pytest.mark.parametrize(("changes", "kind", "message"), BAD_RAGGED_CALLS, ids=[call[2] for call in BAD_RAGGED_CALLS])
+def test_forward_varlen_refuses(changes, kind, message):
+    good = {name: zeros(8, 4, 64) for name in "qkv"} | {f"cu_seqlens_{side}": offsets(0, 3, 8) for side in "qk"}
+    with pytest.raises(kind, match=message):
+        fa3.forward_varlen(**(good | changes))
+
+
 @pytest.mark.parametrize(
     ("v", "message"),
     [(zeros(), "v has dtype torch.bfloat16"), (zeros(8, 64, dtype=FP8), "v must have shape"), (3, "int")],
@@ -78,7 +126,15 @@ def test_transpose_refuses(v, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtypes": [torch.float32]}, {"dtypes": BF16}, {"head_dims": [96]}, {"jobs": 0}, {"causal": "both"}]
+    "options",
+    [
+        {"dtypes": [torch.float32]},
+        {"dtypes": BF16},
+        {"head_dims": [257]},
+        {"features": ["paged"]},
+        {"jobs": 0},
+        {"causal": "both"},
+    ],
 )
 def test_precompile_refuses(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):

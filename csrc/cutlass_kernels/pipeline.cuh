@@ -12,6 +12,8 @@ template <int Stages>
 struct Cursor {
   uint32_t stage = 0, phase = 0;
 
+  static CUTE_DEVICE Cursor after(uint32_t steps) { return {steps % Stages, steps / Stages % 2}; }
+
   CUTE_DEVICE void advance() {
     if constexpr (Stages == 1) {
       phase ^= 1;
@@ -32,10 +34,10 @@ struct Ring {
   FullBarrier full[Stages];
   EmptyBarrier empty[Stages];
 
-  CUTE_DEVICE void init(int readers) {
+  CUTE_DEVICE void init(int readers, int writers = 1) {
     CUTE_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(writers);
       empty[stage].init(readers);
     }
   }

@@ -14,10 +14,11 @@ namespace fa3 {
 
 template <class Config, class Params>
 class Quantizer {
-  static constexpr int kDim = Config::kHeadDim;
+  static constexpr int kDim = Config::kPaddedDim;  // a power of two, for the rotation; absent channels count as zero
+  static constexpr bool kRagged = Config::kRagged, kPacked = Config::kPacked;
   using Element = typename Config::Element;
   using Rotation = Hadamard<kDim>;
-  using VTile = Transposer<kDim>;
+  using VTile = Transposer<kDim, round_up(Config::kValueDim, 16)>;
 
  public:
   static constexpr int kTokens = VTile::kKeys;
@@ -41,11 +42,12 @@ class Quantizer {
 
   // A stream is one head of K or V: stream 2 (batch * kv_heads + head) is K's, and the next is V's.
   CUTE_DEVICE void sample(int stream) const {
-    FourChannels const source = four_channels(stream);
+    Span const keys = span_of<kRagged>(params.k_lengths, stream / 2 / params.kv_heads);
+    FourChannels const source = four_channels(stream, keys);
     float4 sum{}, high = widen(source.load(0)), low = high;
     CUTE_UNROLL
     for (int i = 0; i < 16; ++i) {
-      float4 const x = widen(source.load(uint64_t(VTile::first_key() + i) * uint32_t(params.keys) / kTokens));
+      float4 const x = widen(source.load(uint64_t(VTile::first_key() + i) * uint32_t(keys.length) / kTokens));
       sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
       high = {fmaxf(high.x, x.x), fmaxf(high.y, x.y), fmaxf(high.z, x.z), fmaxf(high.w, x.w)};
       low = {fminf(low.x, x.x), fminf(low.y, x.y), fminf(low.z, x.z), fminf(low.w, x.w)};
@@ -54,7 +56,8 @@ class Quantizer {
     reinterpret_cast<float4&>(run.sum[VTile::channel()]) = sum;
     reinterpret_cast<float4&>(run.range[VTile::channel()]) = minus(high, low);
     __syncthreads();
-    float4 const mean{trimmed_mean(0), trimmed_mean(1), trimmed_mean(2), trimmed_mean(3)};
+    float4 mean{trimmed_mean(0), trimmed_mean(1), trimmed_mean(2), trimmed_mean(3)};
+    if (stream % 2 == 0 && !params.centres_keys) mean = {};
     float const peak = block_maximum(larger_magnitude(larger_magnitude(0.f, minus(high, mean)), minus(low, mean)));
     if (VTile::first_key() == 0) reinterpret_cast<float4&>(means(stream)[VTile::channel()]) = mean;
     if (threadIdx.x == 0) {
@@ -64,8 +67,8 @@ class Quantizer {
   }
 
   // The launch before this one has already waited for the inputs, so only its own results need the wait.
-  CUTE_DEVICE void quantize_kv(int stream, int tile) const {
-    float const peak = warp_maximum(convert(stream, tile, [&] {
+  CUTE_DEVICE void quantize_kv(int stream, SequenceTile const& place) const {
+    float const peak = warp_maximum(convert(stream, place, [&] {
       wait_for_previous_kernel();
       return descale(stream);
     }));
@@ -78,16 +81,20 @@ class Quantizer {
     if (overflow(stream) == 0) return;
     float const wider = descale_for(__uint_as_float(overflow(stream)));
     if (first_tile == 0 && threadIdx.x == 0) descale(stream) = wider;
-    for (int tile = first_tile; tile < params.key_tiles; tile += params.repair_splits) {
-      convert(stream, tile, [&] { return wider; });
+    int const batch = stream / 2 / params.kv_heads;
+    Span const keys = span_of<kRagged>(params.k_lengths, batch);
+    for (int tile = first_tile; tile * kTokens < keys.length; tile += params.repair_splits) {
+      convert(stream, {batch, tile, keys}, [&] { return wider; });
       __syncthreads();
     }
   }
 
   // Each tile of Q has a scale of its own, which costs the attention kernel nothing.
-  CUTE_DEVICE void quantize_q(int batch, int head, int tile) const {
+  CUTE_DEVICE void quantize_q(SequenceTile const& place, int q_stream, uint32_t slot) const {
+    RowTile<kPacked> const tile{params, place, int(q_stream * rows_per_token<kPacked>(params.packing)), params.heads,
+                                params.q_lengths.tokens};
     Rows rows;
-    load_rows(rows, params.q, batch, head, tile, params.queries);
+    load_rows(rows, params.q, tile);
     uint32_t magnitudes = 0;  // two at a time: without the sign, bits order like the values
     CUTE_UNROLL
     for (auto& row : rows) {
@@ -96,10 +103,11 @@ class Quantizer {
     }
     float const peak = fmaxf(unpack_pair<Element>(magnitudes).x, unpack_pair<Element>(magnitudes).y);
     float const tile_descale = descale_for(block_maximum(peak) * Rotation::kGrowth);  // no rotation can pass this
-    int64_t const batch_head = int64_t(batch) * params.heads + head;
-    if (threadIdx.x == 0) static_cast<float*>(params.q_descales)[batch_head * params.query_tiles + tile] = tile_descale;
-    if (params.lse != nullptr) write_lse_shifts(rows, batch_head, tile);
-    rotate_rows(rows, nullptr, tile_descale, params.q_out, batch_head, tile, params.queries);
+    int64_t const line = (kRagged ? 0 : int64_t(place.batch) * params.q_streams) + q_stream;
+    if (threadIdx.x == 0)
+      static_cast<float*>(params.q_descales)[line * params.query_tiles + (kRagged ? slot : place.tile)] = tile_descale;
+    if (params.lse != nullptr) write_lse_shifts(rows, tile);
+    rotate_rows(rows, nullptr, tile_descale, params.q_out, tile);
   }
 
  private:
@@ -152,16 +160,19 @@ class Quantizer {
   struct FourChannels {
     char const* first;
     int64_t token_stride;
+    bool present;
 
     CUTE_DEVICE uint2 load(uint32_t token) const {
-      return __ldcg(reinterpret_cast<uint2 const*>(first + token * token_stride));
+      return present ? __ldcg(reinterpret_cast<uint2 const*>(first + token * token_stride)) : uint2{};
     }
   };
 
-  CUTE_DEVICE FourChannels four_channels(int stream) const {
+  CUTE_DEVICE FourChannels four_channels(int stream, Span keys) const {
     auto const source = stream % 2 ? params.v : params.k;
-    char const* row = row_address(source, stream / 2 / params.kv_heads, 0, stream / 2 % params.kv_heads);
-    return {row + VTile::channel() * sizeof(Element), source.token_stride};
+    char const* row = row_address(source, stream / 2 / params.kv_heads, keys.start, stream / 2 % params.kv_heads);
+    int const channels = stream % 2 ? Config::kValueDim : Config::kHeadDim;
+    bool const present = (channels == kDim || VTile::channel() < channels) && (!kRagged || keys.length > 0);
+    return {row + VTile::channel() * sizeof(Element), source.token_stride, present};
   }
 
   static CUTE_DEVICE float4 widen(uint2 words) {
@@ -174,26 +185,48 @@ class Quantizer {
     return i % 2 ? pair.y : pair.x;
   }
 
-  static CUTE_DEVICE int token_of(int tile, int pass) {
-    return tile * kTokens + pass * kPassRows + threadIdx.x / Rotation::kLanes;
-  }
+  // 128 rows of Q or K, of which this thread has one in each pass.
+  template <bool Packed>
+  struct RowTile {
+    Params const& params;
+    SequenceTile place;
+    int first_head;
+    uint32_t heads;
+    int tokens;  // of the whole tensor
 
-  // Rows past the end repeat the last one, which changes no maximum.
-  template <class Source>
-  static CUTE_DEVICE void load_rows(Rows& rows, Source const& source, int batch, int head, int tile, int tokens) {
+    CUTE_DEVICE RowPlace row(int pass) const {
+      return place_of<Packed>(params.packing, first_head,
+                              place.tile * kTokens + pass * kPassRows + threadIdx.x / Rotation::kLanes);
+    }
+    CUTE_DEVICE bool present(int pass) const { return row(pass).token < place.span.length; }
+
+    // In a (batch, head, token) tensor.
+    CUTE_DEVICE int64_t index(int pass) const {
+      return ((kRagged ? 0 : int64_t(place.batch) * heads) + row(pass).head) * tokens + place.span.start +
+             row(pass).token;
+    }
+  };
+
+  // Rows past the end repeat the last token, which changes no maximum.
+  template <class Source, class Tile>
+  static CUTE_DEVICE void load_rows(Rows& rows, Source const& source, Tile const& tile) {
+    Span const span = tile.place.span;
     CUTE_UNROLL
     for (int pass = 0; pass < kTokens / kPassRows; ++pass) {
-      char const* row = row_address(source, batch, ::min(token_of(tile, pass), tokens - 1), head);
+      RowPlace const at = tile.row(pass);
+      char const* row = row_address(source, tile.place.batch, span.start + ::min(at.token, span.length - 1), at.head);
       CUTE_UNROLL
       for (int half = 0; half < 2; ++half) {
-        rows[pass][half] = __ldcg(reinterpret_cast<uint4 const*>(row + Rotation::channel(8 * half) * sizeof(Element)));
+        int const channel = Rotation::channel(8 * half);
+        bool const present = Config::kHeadDim == kDim || channel < Config::kHeadDim;
+        rows[pass][half] = present ? __ldcg(reinterpret_cast<uint4 const*>(row + channel * sizeof(Element))) : uint4{};
       }
     }
   }
 
   // Writes (batch, head, token, dim), with the channels in an order that Q and K share. Returns the largest magnitude.
-  static CUTE_DEVICE float rotate_rows(Rows& rows, float const* mean, float descale, void* out, int64_t batch_head,
-                                       int tile, int tokens) {
+  template <class Tile>
+  static CUTE_DEVICE float rotate_rows(Rows& rows, float const* mean, float descale, void* out, Tile const& tile) {
     // Centred and signed in place, which saves registers; and halved, so that FP16 cannot overflow.
     CUTE_UNROLL
     for (int i = 0; i < 16; i += 2) {
@@ -218,18 +251,17 @@ class Quantizer {
         peak = larger_magnitude(peak, {x[i], x[i + 1], x[i + 2], x[i + 3]});
         (&packed.x)[i / 4] = pack_e4m3(x[i], x[i + 1], x[i + 2], x[i + 3]);
       }
-      int const token = token_of(tile, pass);
-      if (token < tokens) {
-        static_cast<uint4*>(out)[(batch_head * tokens + token) * Rotation::kLanes + threadIdx.x % Rotation::kLanes] =
-            packed;
+      if (tile.present(pass)) {
+        static_cast<uint4*>(out)[tile.index(pass) * Rotation::kLanes + threadIdx.x % Rotation::kLanes] = packed;
       }
     }
     return peak;
   }
 
   // Taking K's mean out lowers all of a row's scores alike; the attention kernel adds its LSE to what is written here.
-  CUTE_DEVICE void write_lse_shifts(Rows const& rows, int64_t batch_head, int tile) const {
-    float const* mean = means(2 * (uint32_t(batch_head) / (params.heads / params.kv_heads)));
+  CUTE_DEVICE void write_lse_shifts(Rows const& rows, RowTile<kPacked> const& tile) const {
+    float const* mean =
+        means(2 * (tile.place.batch * params.kv_heads + tile.first_head / (params.heads / params.kv_heads)));
     float dots[kTokens / kPassRows] = {};
     CUTE_UNROLL
     for (int i = 0; i < 16; ++i) {
@@ -241,32 +273,33 @@ class Quantizer {
     CUTE_UNROLL
     for (int pass = 0; pass < kTokens / kPassRows; ++pass) {
       float const dot = Rotation::sum_over_row(dots[pass]);
-      int const token = token_of(tile, pass);
-      if (token < params.queries && threadIdx.x % Rotation::kLanes == 0) {
-        static_cast<float*>(params.lse)[batch_head * params.queries + token] = dot * params.softmax_scale;
+      if (tile.present(pass) && threadIdx.x % Rotation::kLanes == 0) {
+        static_cast<float*>(params.lse)[tile.index(pass)] = dot * params.softmax_scale;
       }
     }
   }
 
   template <class Descale>
-  CUTE_DEVICE float convert_k(int stream, int tile, Descale descale) const {
+  CUTE_DEVICE float convert_k(int stream, SequenceTile const& place, Descale descale) const {
     Rows rows;
-    load_rows(rows, params.k, stream / 2 / params.kv_heads, stream / 2 % params.kv_heads, tile, params.keys);
-    return rotate_rows(rows, means(stream), descale(), params.k_out, stream / 2, tile, params.keys);
+    RowTile<false> const tile{params, place, int(stream / 2 % params.kv_heads), params.kv_heads,
+                              params.k_lengths.tokens};
+    load_rows(rows, params.k, tile);
+    return rotate_rows(rows, means(stream), descale(), params.k_out, tile);
   }
 
   template <class Descale>
-  CUTE_DEVICE float convert_v(int stream, int tile, Descale descale) const {
-    int const first = tile * kTokens + VTile::first_key();
-    FourChannels const source = four_channels(stream);
+  CUTE_DEVICE float convert_v(int stream, SequenceTile const& place, Descale descale) const {
+    int const first = place.tile * kTokens + VTile::first_key();
+    FourChannels const source = four_channels(stream, place.span);
     uint2 loaded[16];
     CUTE_UNROLL
-    for (int i = 0; i < 16; ++i) loaded[i] = source.load(::min(first + i, params.keys - 1));
+    for (int i = 0; i < 16; ++i) loaded[i] = source.load(::min(first + i, place.span.length - 1));
     float const scale = 1.f / descale();
     float4 const mean = reinterpret_cast<float4 const&>(means(stream)[VTile::channel()]);
     float peak = 0.f;
     uint32_t keys[16];
-    int const present = params.keys - first;
+    int const present = place.span.length - first;
     CUTE_UNROLL
     for (int i = 0; i < 16; ++i) {
       float4 const x = minus(widen(loaded[i]), mean);
@@ -274,15 +307,14 @@ class Quantizer {
       uint32_t const packed = opaque(pack_e4m3(x.x * scale, x.y * scale, x.z * scale, x.w * scale));  // so no branch
       keys[i] = i < present ? packed : 0;
     }
-    char* const corner = static_cast<char*>(params.v_out) + int64_t(stream / 2) * kDim * params.padded_keys;
-    shared.v.write(keys, corner + tile * kTokens, params.padded_keys, params.padded_keys - tile * kTokens);
+    shared.v.template write<kRagged>(keys, params.v_out, place, stream / 2 % params.kv_heads);
     return peak * scale;
   }
 
   // Calls descale() once the loads are under way. Returns the largest magnitude that was rounded to e4m3.
   template <class Descale>
-  CUTE_DEVICE float convert(int stream, int tile, Descale descale) const {
-    return stream % 2 ? convert_v(stream, tile, descale) : convert_k(stream, tile, descale);
+  CUTE_DEVICE float convert(int stream, SequenceTile const& place, Descale descale) const {
+    return stream % 2 ? convert_v(stream, place, descale) : convert_k(stream, place, descale);
   }
 };
 
@@ -294,15 +326,19 @@ CUTE_DEVICE void quantize(Params const& params) {
 
   uint32_t job = blockIdx.x;
   if (job < params.kv_blocks) {
-    uint32_t const streams = 2 * params.kv_heads, rest = job / streams;
-    return quantizer.quantize_kv(rest / params.key_tiles * streams + job % streams, rest % params.key_tiles);
+    uint32_t const streams = 2 * params.kv_heads;
+    SequenceTile const place = find_tile<Config::kRagged, 128>(params.k_lengths, job / streams, params.key_tiles);
+    if (place.exists) return quantizer.quantize_kv(place.batch * streams + job % streams, place);
+    return wait_for_previous_kernel();  // or this launch might end before that one
   }
   job -= params.kv_blocks;
   wait_for_previous_kernel();
   if (job < params.sample_blocks) return quantizer.sample(job);
   job -= params.sample_blocks;
-  uint32_t const rest = job / params.heads;
-  quantizer.quantize_q(rest / params.query_tiles, job % params.heads, rest % params.query_tiles);
+  uint32_t const slot = job / params.q_streams;
+  SequenceTile const place = find_tile<Config::kRagged, 128>(params.q_lengths, slot, params.query_tiles,
+                                                             rows_per_token<Config::kPacked>(params.packing));
+  if (place.exists) quantizer.quantize_q(place, job % params.q_streams, slot);
 }
 
 // A kernel of its own, because its loop needs more registers than the others can spare.

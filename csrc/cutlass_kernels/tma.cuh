@@ -17,11 +17,18 @@ struct TileOrigin {
   int batch, head, row, column;
 };
 
+// TMA clips only at a tensor's edge, so a ragged map has a long axis that ends where the sequence does. `end` moves
+// it there. python/fa3/_jit/tensor_map.py encodes such maps, and has the same two constants.
+struct RaggedOrigin {
+  int end, head, row, column;
+};
+constexpr int kRaggedExtent = 1 << 30, kRaggedRewind = 1 << 26;
+
 using CacheHint = TMA::CacheHintSm90;
 
 // Fills the first Rows rows. In a cluster each block fetches its share of the rows for all of them.
-template <class Element, int Rows, class Tile>
-CUTE_DEVICE void load_tile(TensorMap const& map, TileOrigin from, Tile& to, FullBarrier& full, CacheHint hint,
+template <class Element, int Rows, class Origin, class Tile>
+CUTE_DEVICE void load_tile(TensorMap const& map, Origin from, Tile& to, FullBarrier& full, CacheHint hint,
                            int cluster_size = 1) {
   constexpr int panel_columns = Tile::kPanelBytes / sizeof(Element);
   full.arrive_and_expect_tx(Rows * Tile::kPanels * Tile::kPanelBytes);
@@ -29,7 +36,10 @@ CUTE_DEVICE void load_tile(TensorMap const& map, TileOrigin from, Tile& to, Full
   CUTE_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     int const column = from.column + panel * panel_columns;
-    if (cluster_size == 1) {
+    if constexpr (is_same_v<Origin, RaggedOrigin>) {
+      SM90_TMA_LOAD_5D::copy(&map, barrier, uint64_t(hint), to.panel(panel), column, from.row, from.head, from.end,
+                             kRaggedRewind);
+    } else if (cluster_size == 1) {
       SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(hint), to.panel(panel), column, from.row, from.head, from.batch);
     } else {
       int const row = block_rank_in_cluster() * (Rows / 2);

@@ -1,19 +1,18 @@
 // Writes FP8 V as (batch, head, dim, key), which is how wgmma must read it.
 #pragma once
 
-#include "csrc/cutlass_kernels/common.cuh"
+#include "csrc/cutlass_kernels/rows.cuh"
 
 namespace fa3 {
 
-// The first byte of a token's row in a (batch, seq, head, dim) tensor.
-template <class Source>
-CUTE_DEVICE char const* row_address(Source const& source, int batch, int token, int head) {
-  return static_cast<char const*>(source.data) + batch * source.batch_stride + token * source.token_stride +
-         head * source.head_stride;
+// The columns of a ragged sequence. They are padded with zeros to a run of 16.
+CUTE_DEVICE Span transposed_span(Span keys, int batch, int alignment) {
+  return {first_unit(keys.start, batch, alignment) * alignment, round_up(keys.length, 16)};
 }
 
-// One block of threads turns 128 keys. Each thread brings four channels of 16 consecutive keys.
-template <int Dim>
+// One block of threads turns 128 keys. Each thread brings four channels of 16 consecutive keys. The first Rows
+// channels are stored.
+template <int Dim, int Rows = Dim>
 struct Transposer {
   static constexpr int kKeys = 128;
   static constexpr int kRuns = kKeys / 16;
@@ -24,8 +23,8 @@ struct Transposer {
   static CUTE_DEVICE int channel() { return threadIdx.x % (Dim / 4) * 4; }
   static CUTE_DEVICE int first_key() { return threadIdx.x / (Dim / 4) * 16; }
 
-  // `to` is the tile's corner, and `keys_left` a multiple of 16.
-  CUTE_DEVICE void write(uint32_t const (&keys)[16], char* to, int64_t row_stride, int keys_left) {
+  template <bool Ragged, class Target>
+  CUTE_DEVICE void write(uint32_t const (&keys)[16], Target const& target, SequenceTile const& place, int head) {
     // Each 16 keys go in the order 0 1 8 9, 2 3 10 11, ...: that in which four lanes hold a row of scores, so the
     // probabilities feed the next multiply without a shuffle.
     uint32_t words[4][4];
@@ -45,10 +44,15 @@ struct Transposer {
       at(channel() + i, first_key() / 16) = {words[i][0], words[i][1], words[i][2], words[i][3]};
     }
     __syncthreads();
+    Span const columns = Ragged ? transposed_span(place.span, place.batch, target.alignment) : Span{0, target.columns};
+    int64_t const row_stride = target.columns, plane = (Ragged ? 0 : int64_t(place.batch) * target.heads) + head;
+    char* const to = static_cast<char*>(target.data) + plane * Rows * row_stride + columns.start + place.tile * kKeys;
+    int const keys_left = columns.length - place.tile * kKeys;
     CUTE_UNROLL
     for (int i = 0; i < 4; ++i) {
       int const row = i * (Dim / 4) + threadIdx.x / kRuns, run = threadIdx.x % kRuns;
-      if (16 * run < keys_left) *reinterpret_cast<uint4*>(to + row * row_stride + 16 * run) = at(row, run);
+      if (16 * run < keys_left && (Rows == Dim || row < Rows))
+        *reinterpret_cast<uint4*>(to + row * row_stride + 16 * run) = at(row, run);
     }
   }
 
@@ -61,22 +65,20 @@ CUTE_DEVICE void transpose_v(Params const& params) {
   using Tile = Transposer<Config::kHeadDim>;
   static_assert(Config::kThreads == Tile::kThreads);
   __shared__ Tile tile;
-  int const tiles = ceil_div(params.padded_keys, Tile::kKeys);
-  int const head = blockIdx.x % params.heads;
-  int const start = blockIdx.x / params.heads % tiles * Tile::kKeys;
-  int const batch = blockIdx.x / params.heads / tiles;
+  int const head = blockIdx.x % params.out.heads;
   wait_for_previous_kernel();
+  SequenceTile const place =
+      find_tile<Config::kRagged, Tile::kKeys>(params.lengths, blockIdx.x / params.out.heads, params.tiles);
+  if (!place.exists) return;
 
-  int const first = start + Tile::first_key();
-  char const* from = row_address(params.v, batch, first, head) + Tile::channel();
+  int const first = place.tile * Tile::kKeys + Tile::first_key();
+  char const* from = row_address(params.v, place.batch, place.span.start + first, head) + Tile::channel();
   uint32_t keys[16];
   CUTE_UNROLL
   for (int i = 0; i < 16; ++i) {
-    keys[i] = first + i < params.keys ? *reinterpret_cast<uint32_t const*>(from + i * params.v.token_stride) : 0;
+    keys[i] = first + i < place.span.length ? *reinterpret_cast<uint32_t const*>(from + i * params.v.token_stride) : 0;
   }
-  int64_t const first_row = (int64_t(batch) * params.heads + head) * Config::kHeadDim;
-  tile.write(keys, static_cast<char*>(params.out) + first_row * params.padded_keys + start, params.padded_keys,
-             params.padded_keys - start);
+  tile.template write<Config::kRagged>(keys, params.out, place, head);
 }
 
 }  // namespace fa3

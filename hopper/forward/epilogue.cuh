@@ -9,48 +9,82 @@ namespace fa3 {
 template <class Traits, class Params>
 struct Epilogue {
   using OutTile = typename Traits::OutTile;
+  using RowSoftmax = typename Traits::RowSoftmax;
   static constexpr int kPanelColumns = 64;
 
   Params const& params;
   typename Traits::Shared& shared;
   Seat seat;
 
-  CUTE_DEVICE void store(WorkTile const& tile, typename Traits::Values const& values,
-                         typename Traits::RowSoftmax const& softmax) const {
-    float total[2], scale[2];
+  CUTE_DEVICE void store(WorkTile const& tile, typename Traits::Values const& values, RowSoftmax const& softmax) const {
+    float total[2], scale[2], lse[2];
+    float share[2];  // of the denominator that is the keys'
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       total[r] = Traits::kMmaSum ? softmax.sum[r] : reduce_row(softmax.sum[r], [](float a, float b) { return a + b; });
       scale[r] = softmax.normalizer(total[r]) * tile.out_scale;
+      share[r] = total[r] != 0.f;
+      if constexpr (Traits::kSinks) {
+        lse[r] = keys_lse(tile, softmax, r, total[r]);
+        share[r] = add_sink(lse[r], sinks()[place(tile, fragment_row(r)).head]);
+        scale[r] *= share[r];
+      }
     }
     // What the quantiser took out of V.
     auto const* means = reinterpret_cast<float2 const*>(for_head(params.v_means, tile.batch, tile.kv_head));
     if (Traits::kQuantized) means += lane_index() % 4;
-    store_rows({tile.batch, tile.head, tile.row + seat.row(), 0}, [&](int r, int c) {
+    stage_rows([&](int r, int c) {
       float2 pair{values(r, c) * scale[r], values(r, c + 1) * scale[r]};
       if constexpr (Traits::kQuantized) {
         float2 const mean = means[2 * c];
-        float const seen = total[r] != 0.f;
-        pair = {fmaf(mean.x, seen, pair.x), fmaf(mean.y, seen, pair.y)};
+        pair = {fmaf(mean.x, share[r], pair.x), fmaf(mean.y, share[r], pair.y)};
       }
       return pack_pair<typename Traits::Output>(pair.x, pair.y);
     });
-    if (params.lse != nullptr) store_lse(tile, softmax, total);
-  }
-
-  // Called a step ahead of store(), which would otherwise wait for V's means.
-  CUTE_DEVICE void prefetch(WorkTile const& tile) const {
-    if constexpr (Traits::kQuantized) {
-      float const* part = for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kDim;
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(part));
+    Traits::kGathers ? scatter_rows(tile) : store_rows(tile);
+    if (params.lse == nullptr) return;
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      RowPlace const row = place(tile, fragment_row(r));
+      if (lane_index() % 4 != 0 || row.token >= tile.sequence.queries) continue;
+      stored_lse(tile, row) = Traits::kSinks ? lse[r] : keys_lse(tile, softmax, r, total[r]);
     }
   }
 
+  // Called a step ahead of store(), which would otherwise wait for V's means and the sinks.
+  CUTE_DEVICE void prefetch(WorkTile const& tile) const {
+    auto fetch = [](float const* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
+    if (Traits::kQuantized)
+      fetch(for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kValueDim);
+    if (Traits::kSinks) fetch(sinks() + tile.head);
+  }
+
   // Waits until the copy engine has read this warp's staging buffers.
-  CUTE_DEVICE void drain() const { tma_store_wait<0>(); }
+  CUTE_DEVICE void drain() const {
+    if (!Traits::kGathers) tma_store_wait<0>();
+  }
 
  private:
   using Panel = SharedTile<16, 128>;
+
+  CUTE_DEVICE RowPlace place(WorkTile const& tile, int row) const {
+    return place_in<Traits>(tile, params, seat.row() + row);
+  }
+
+  CUTE_DEVICE float const* sinks() const { return static_cast<float const*>(params.sinks); }
+
+  CUTE_DEVICE float& stored_lse(WorkTile const& tile, RowPlace row) const {
+    int64_t const line = (Traits::kRagged ? 0 : int64_t(tile.batch) * params.heads) + row.head;
+    return static_cast<float*>(
+        params.lse)[line * params.q_lengths.tokens + (Traits::kRagged ? tile.sequence.q_start : 0) + row.token];
+  }
+
+  // The quantiser left the share of K's mean where the LSE goes.
+  CUTE_DEVICE float keys_lse(WorkTile const& tile, RowSoftmax const& softmax, int r, float total) const {
+    RowPlace const row = place(tile, fragment_row(r));
+    bool const shifted = Traits::kQuantized && row.token < tile.sequence.queries;
+    return softmax.log_sum_exp(r, total) + (shifted ? stored_lse(tile, row) : 0.f);
+  }
 
   CUTE_DEVICE Panel& staging(int panel) const {
     void* const start = panel < OutTile::kPanels ? shared.out[4 * seat.group + seat.warp].panel(panel)
@@ -59,39 +93,58 @@ struct Epilogue {
   }
 
   template <class Word>
-  CUTE_DEVICE void store_rows(TileOrigin to, Word word) const {
+  CUTE_DEVICE void stage_rows(Word word) const {
     int const lane = lane_index();
     drain();
     __syncwarp();
     CUTE_UNROLL
-    for (int column = 0; column < Traits::kDim; column += 16) {
-      if (Traits::kQuantized && Traits::kDim > 128 && column > 0 && column % 64 == 0)
+    for (int column = 0; column < Traits::kValueDim; column += 16) {
+      if (Traits::kQuantized && Traits::kValueDim > 128 && column > 0 && column % 64 == 0)
         __syncwarp();  // or all the means load at once, and spill
       int const c = column / 4;
       SM90_U32x4_STSM_N::copy(word(0, c), word(1, c), word(0, c + 2), word(1, c + 2),
                               staging(column / kPanelColumns).at(lane % 16, column % kPanelColumns / 8 + lane / 16));
     }
+  }
+
+  CUTE_DEVICE void store_rows(WorkTile const& tile) const {
+    TileOrigin to{tile.batch, tile.head, tile.row + seat.row(), 0};
     tma_store_fence();
     __syncwarp();
     if (elect_one_sync()) {
       CUTE_UNROLL
-      for (to.column = 0; to.column < Traits::kDim; to.column += kPanelColumns) {
+      for (; to.column < Traits::kValueDim; to.column += kPanelColumns) {
         store_panel(params.out, &staging(to.column / kPanelColumns), to, CacheHint::EVICT_FIRST);
       }
       tma_store_arrive();
     }
   }
 
-  CUTE_DEVICE void store_lse(WorkTile const& tile, typename Traits::RowSoftmax const& softmax,
-                             float const (&total)[2]) const {
-    float* rows = static_cast<float*>(params.lse) + (int64_t(tile.batch) * params.heads + tile.head) * params.queries;
+  // Eight lanes store a row of a panel.
+  CUTE_DEVICE void scatter_rows(WorkTile const& tile) const {
+    int const lane = lane_index(), unit = lane % 8;
+    Sequence const sequence = tile.sequence;
+    __syncwarp();
     CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      int const row = tile.row + seat.row() + fragment_row(r);
-      if (lane_index() % 4 != 0 || row >= tile.sequence.queries) continue;
-      // The quantiser left the share of K's mean there.
-      rows[row] = softmax.log_sum_exp(r, total[r]) + (Traits::kQuantized ? rows[row] : 0.f);
+    for (int first_row = 0; first_row < 16; first_row += 4) {
+      int const row = first_row + lane / 8;
+      RowPlace const at = place(tile, row);
+      auto* to =
+          reinterpret_cast<uint4*>(row_address(params.out_rows, tile.batch, sequence.q_start + at.token, at.head));
+      int const units = at.token < sequence.queries ? params.out_units : 0;
+      CUTE_UNROLL
+      for (int panel = 0; panel * kPanelColumns < Traits::kValueDim; ++panel) {
+        store_streaming_if(8 * panel + unit < units, to + 8 * panel + unit,
+                           reinterpret_cast<uint4 const&>(staging(panel).at(row, unit)));
+      }
     }
+  }
+
+  // As assembly, or each store would get a branch.
+  static CUTE_DEVICE void store_streaming_if(bool condition, uint4* to, uint4 value) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),
+        "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
   }
 };
 

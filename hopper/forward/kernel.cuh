@@ -10,22 +10,24 @@ template <class Traits, class Params>
 CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Shared& shared) {
   if (threadIdx.x == 0) {
     shared.work_ring.init(Traits::kConsumerWarps + Producer<Traits, Params>::kLoaders);
-    for (auto& ring : shared.q_ring) ring.init(4);
+    for (auto& ring : shared.q_ring) ring.init(4, Traits::kGathers ? 32 : 1);
+    if (Traits::kMasked) shared.run_ring.init(2);
+    if (Traits::kQueued) shared.blocks_loaded = 0;
     shared.k_ring.init(Traits::kGroups * params.cluster_size);
     shared.v_ring.init(Traits::kGroups * params.cluster_size);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
-    params.q.prefetch();
+    if (!Traits::kGathers) params.q.prefetch();
     params.k.prefetch();
     params.v.prefetch();
-    params.out.prefetch();
+    if (!Traits::kGathers) params.out.prefetch();
   }
   if constexpr (Traits::kMmaSum) {
     constexpr uint32_t ones = 0x38383838;
     constexpr int units = Traits::kKeys / 16;
     if (threadIdx.x < 8 * units) {
       for (auto& tile : shared.v) {
-        auto& unit = tile.at(Traits::kDim + threadIdx.x / units, threadIdx.x % units);
+        auto& unit = tile.at(Traits::kValueDim + threadIdx.x / units, threadIdx.x % units);
         reinterpret_cast<uint4&>(unit) = {ones, ones, ones, ones};
       }
     }
@@ -49,7 +51,7 @@ CUTE_DEVICE void forward(Params const& params) {
   int const warp = warp_uniform(threadIdx.x / 32);
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Traits::kProducerRegisters>();
-    if (elect_one_sync()) Producer<Traits, Params>{params, shared}.run(warp);
+    Producer<Traits, Params>{params, shared}.run(warp);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Traits::kConsumerRegisters>();
     Seat const seat{warp / 4 - 1, warp % 4, lane_index() == 0 && warp % 4 < params.cluster_size};

@@ -1,32 +1,51 @@
-// Where blocks of K and V come from: here, dense tensors through TMA.
+// Where blocks of K and V come from: dense or ragged tensors, through TMA. Keys past a sequence's end load as zeros.
 #pragma once
 
 #include "csrc/cutlass_kernels/tma.cuh"
+#include "csrc/cutlass_kernels/transpose_v.cuh"
 #include "hopper/scheduler.cuh"
 
 namespace fa3 {
 
 template <class Traits, class Params>
-struct DenseKvSource {
+struct KvSource {
   using Storage = typename Traits::KvStorage;
 
   Params const& params;
 
-  CUTE_DEVICE void load_k(WorkTile const& tile, int block, typename Traits::KTile& to, FullBarrier& full) const {
-    load<Traits::kKeys>(params.k, {tile.batch, tile.kv_head, block * Traits::kKeys, 0}, to, full);
+  CUTE_DEVICE void load_k(WorkTile const& tile, int key, typename Traits::KTile& to, FullBarrier& full) const {
+    load<Traits::kKeys>(params.k, keys_as_rows(tile, key), to, full);
   }
 
-  CUTE_DEVICE void load_v(WorkTile const& tile, int block, typename Traits::VTile& to, FullBarrier& full) const {
+  CUTE_DEVICE void load_v(WorkTile const& tile, int key, typename Traits::VTile& to, FullBarrier& full) const {
     if constexpr (Traits::kFp8) {
-      load<Traits::kDim>(params.v, {tile.batch, tile.kv_head, 0, block * Traits::kKeys}, to, full);
+      load<Traits::kValueDim>(params.v, keys_as_columns(tile, key), to, full);
     } else {
-      load<Traits::kKeys>(params.v, {tile.batch, tile.kv_head, block * Traits::kKeys, 0}, to, full);
+      load<Traits::kKeys>(params.v, keys_as_rows(tile, key), to, full);
     }
   }
 
  private:
-  template <int Rows, class Tile>
-  CUTE_DEVICE void load(TensorMap const& map, TileOrigin from, Tile& to, FullBarrier& full) const {
+  static CUTE_DEVICE auto keys_as_rows(WorkTile const& tile, int key) {
+    if constexpr (Traits::kRagged) {
+      Sequence const& sequence = tile.sequence;
+      return RaggedOrigin{sequence.k_start + sequence.keys, tile.kv_head, kRaggedExtent - sequence.keys + key, 0};
+    } else {
+      return TileOrigin{tile.batch, tile.kv_head, key, 0};
+    }
+  }
+
+  CUTE_DEVICE auto keys_as_columns(WorkTile const& tile, int key) const {
+    if constexpr (Traits::kRagged) {
+      Span const span = transposed_span({tile.sequence.k_start, tile.sequence.keys}, tile.batch, params.v_alignment);
+      return RaggedOrigin{(span.start + span.length) / 16, tile.kv_head, 0, kRaggedExtent - span.length + key};
+    } else {
+      return TileOrigin{tile.batch, tile.kv_head, 0, key};
+    }
+  }
+
+  template <int Rows, class Origin, class Tile>
+  CUTE_DEVICE void load(TensorMap const& map, Origin from, Tile& to, FullBarrier& full) const {
     load_tile<Storage, Rows>(map, from, to, full, CacheHint::EVICT_LAST, params.cluster_size);
   }
 };

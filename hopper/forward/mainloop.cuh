@@ -7,6 +7,7 @@
 
 #include "hopper/forward/epilogue.cuh"
 #include "hopper/forward/gemms.cuh"
+#include "hopper/forward/logits.cuh"
 #include "hopper/forward/output.cuh"
 #include "hopper/forward/weights.cuh"
 
@@ -20,6 +21,7 @@ class Consumer {
         turns{seat.group},
         score_gemm{shared, seat},
         value_gemm{shared, seat},
+        logits{params, seat},
         output{shared.out[4 * seat.group + seat.warp]},
         epilogue{params, shared, seat} {}
 
@@ -54,15 +56,19 @@ class Consumer {
     while (true) {
       --block;
       issue_both(scores, softmax);
-      if (softmax.negative_limit) {  // before the wait, which hides the branch
-        score_gemm.template finish<1>(scores);
+      if constexpr (Traits::kTransforms) {
+        finish_scores<1>(scores);
+        peaks = softmax.negative_limit ? softmax.exact_peaks(scores) : softmax.quick_peaks(scores);
+      } else if (softmax.negative_limit) {  // before the wait, which hides the branch
+        finish_scores<1>(scores);
         peaks = softmax.exact_peaks(scores);
       } else {
-        score_gemm.template finish<1>(scores);
+        finish_scores<1>(scores);
         peaks = softmax.quick_peaks(scores);
       }
       bool const releases_queries = !Traits::kAllQInRegisters && block == 0;
-      if (any_lane(softmax.outgrown_by(peaks) || block >= plain_blocks || releases_queries || output.parks_at(block)))
+      if (any_lane(softmax.outgrown_by(peaks) || logits.needs_mask(block) || releases_queries ||
+                   output.parks_at(block)))
         break;
       make_weights(scores, softmax);
       if (block == 0) return;
@@ -70,7 +76,7 @@ class Consumer {
     score_gemm.release_queries_if_done(false, block == 0);
     // Parking empties the accumulator, which is the chance to follow scores that have fallen far below an earlier peak.
     bool const parks = output.parks_at(block), sinks = parks && any_lane(softmax.left_behind(peaks));
-    if (mask_if_needed(scores) || sinks) peaks = softmax.exact_peaks(scores);
+    if (logits.mask_if_needed(scores, tile(), block) || sinks) peaks = softmax.exact_peaks(scores);
     bool const moves = sinks || any_lane(softmax.outgrown_by(peaks));
     Rescale const rescale = moves ? softmax.move_top(scores, peaks, sinks) : Rescale{1.f, 1.f};
     make_weights(scores, softmax, rescale);
@@ -84,7 +90,7 @@ class Consumer {
     Accumulator<Keys> scores;
     score_gemm.open_queries();
     issue_both(scores, done);
-    score_gemm.template finish<1>(scores);
+    finish_scores<1>(scores);
     has_output = false;
     start_softmax(scores);
     make_weights(scores, done);
@@ -94,8 +100,8 @@ class Consumer {
   template <int Keys>
   CUTE_DEVICE void first_step_fitted(RowSoftmax& done) {
     if constexpr (Keys < Traits::kKeys) {
-      int const last_row = tile().row + (turns.group + 1) * Traits::kGroupRows - 1;
-      if (any_lane(mask().key_end(last_row) > block * Traits::kKeys + Keys)) {
+      static_assert(!Traits::kMasked, "the block is not known before it arrives");
+      if (logits.reaches_past(Keys, tile(), block)) {
         return first_step_fitted<cute::min(Keys + Traits::kGroupRows, Traits::kKeys)>(done);
       }
     }
@@ -105,9 +111,10 @@ class Consumer {
   CUTE_DEVICE void very_first_step() {
     Scores scores;
     score_gemm.open_queries();
-    score_gemm.wait_for_keys();
+    wait_for_keys();
     score_gemm.issue(scores);
-    score_gemm.template finish<0>(scores);
+    logits.fetch_mask(tile());
+    finish_scores<0>(scores);
     start_softmax(scores);
     score_gemm.release_queries_if_done(false, block == 0);
     weights.begin(scores, softmax);
@@ -123,11 +130,23 @@ class Consumer {
   // `behind` is the softmax that the previous block belongs to.
   template <class BlockScores>
   CUTE_DEVICE void issue_both(BlockScores& scores, RowSoftmax& behind) {
-    score_gemm.wait_for_keys();
+    wait_for_keys();
     turns.take();
     score_gemm.issue(scores);
     issue_values(behind);
     turns.pass();
+    logits.fetch_mask(tile());
+  }
+
+  CUTE_DEVICE void wait_for_keys() {
+    score_gemm.wait_for_keys();
+    logits.open_block(shared.visits[score_gemm.k_at.stage]);
+  }
+
+  template <int IssuedSince, class BlockScores>
+  CUTE_DEVICE void finish_scores(BlockScores& scores) {
+    score_gemm.template finish<IssuedSince>(scores);
+    logits.transform(scores, tile(), block);
   }
 
   CUTE_DEVICE void issue_values(RowSoftmax& behind) {
@@ -151,22 +170,14 @@ class Consumer {
   template <class BlockScores>
   CUTE_DEVICE void start_softmax(BlockScores& scores) {
     score_gemm.release_queries_if_done(true, false);
-    mask_if_needed(scores);
+    logits.mask_if_needed(scores, tile(), block);
     softmax.start(scores, tile().scale.gain);
-  }
-
-  template <class BlockScores>
-  CUTE_DEVICE bool mask_if_needed(BlockScores& scores) const {
-    if (!any_lane(block >= plain_blocks)) return false;
-    tile().scale.apply_sign(scores);
-    mask().apply(scores, tile().row + epilogue.seat.row(), block);
-    return true;
   }
 
   CUTE_DEVICE bool open_tile() {
     shared.work_ring.wait(work_at);
     block = warp_uniform(tile().blocks) - 1;
-    plain_blocks = tile().scale.needs_sign() ? 0 : mask().whole_blocks(tile().row + epilogue.seat.row());
+    logits.open_tile(tile());
     return block >= 0;
   }
 
@@ -179,19 +190,18 @@ class Consumer {
   }
 
   CUTE_DEVICE WorkTile const& tile() const { return shared.work[work_at.stage]; }
-  CUTE_DEVICE typename Traits::KeyMask mask() const { return {tile().sequence}; }
 
   typename Traits::Shared& shared;
   Turns turns;
   ScoreGemm<Traits> score_gemm;
   ValueGemm<Traits> value_gemm;
+  Logits<Traits, Params> logits;
   RunningOutput<Traits> output;
   Epilogue<Traits, Params> epilogue;
   RowSoftmax softmax;
   Weights<Traits> weights;
   WorkPosition work_at;
   int block;                // whose scores the softmax has; it counts down
-  int plain_blocks;         // blocks before this one need neither mask nor sign
   bool has_output = false;  // false while the accumulator still holds the previous tile
 };
 

@@ -10,7 +10,7 @@ namespace fa3 {
 // residue stays in the accumulator: nothing is lost, and the accumulator stays small at any length.
 template <class Traits>
 struct RunningOutput {
-  static constexpr int kColumns = Traits::kDim / 4;
+  static constexpr int kColumns = Traits::kValueDim / 4;
   static constexpr bool kParks = Traits::kParkBlocks > 0;
 
   typename Traits::OutTile& parking;

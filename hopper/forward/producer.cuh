@@ -1,9 +1,10 @@
-// The producer warpgroup. One thread of each warp has one job, so a full ring holds up no other:
-// publishing tiles, or loading their Q, K or V.
+// The producer warpgroup. Each warp has one job, so a full ring holds up no other: publishing tiles, or loading their
+// Q, K or V.
 #pragma once
 
-#include "csrc/cutlass_kernels/tma.cuh"
 #include "hopper/forward/kv_source.cuh"
+#include "hopper/forward/publisher.cuh"
+#include "hopper/forward/q_source.cuh"
 
 namespace fa3 {
 
@@ -15,69 +16,84 @@ struct Producer {
   typename Traits::Shared& shared;
 
   CUTE_DEVICE void run(int warp) {
-    DenseKvSource<Traits, Params> const source{params};
     if (warp == 0) {
-      publish_tiles();
+      Publisher<Traits, Params>(params, shared).run();
     } else if (warp == 1) {
-      load_queries();
-    } else if (warp == 2) {
-      load_blocks(shared.k_ring, [&](WorkTile const& tile, int block, int stage, FullBarrier& full) {
-        source.load_k(tile, block, shared.k[stage], full);
-      });
-    } else {
-      load_blocks(shared.v_ring, [&](WorkTile const& tile, int block, int stage, FullBarrier& full) {
-        source.load_v(tile, block, shared.v[stage], full);
-      });
+      if (Traits::kGathers || elect_one_sync()) run_q_loader();
+    } else if (elect_one_sync()) {
+      warp == 2 ? run_k_loader() : run_v_loader();
     }
   }
 
  private:
-  CUTE_DEVICE void publish_tiles() {
-    typename Traits::WorkRing::Position at;
-    visit_tiles<Traits::kCausal>(params.schedule, cluster_id_in_grid().x, [&](uint32_t batch_head, int row_tile) {
-      FullBarrier& full = shared.work_ring.acquire(at);
-      describe_tile<Traits>(shared.work[at.stage], params, batch_head, row_tile);
-      full.arrive();
-      at.advance();
-    });
-    FullBarrier& full = shared.work_ring.acquire(at);
-    shared.work[at.stage].blocks = 0;
-    full.arrive();
-  }
-
-  template <class Visit>
-  CUTE_DEVICE void for_each_tile(Visit visit) {
-    for (typename Traits::WorkRing::Position at;; at.advance()) {
-      shared.work_ring.wait(at);
-      WorkTile const tile = shared.work[at.stage];
-      if (tile.blocks == 0) return;
-      visit(tile);
-      shared.work_ring.empty[at.stage].arrive();
-    }
-  }
-
-  CUTE_DEVICE void load_queries() {
+  CUTE_DEVICE void run_q_loader() {
     typename Traits::QRing::Position at;
-    for_each_tile([&](WorkTile const& tile) {
-      CUTE_UNROLL
+    for_each_tile<Traits::kGathers>([&](WorkTile const& tile) {
+#pragma unroll(Traits::kGathers ? 1 : Traits::kGroups)
       for (int group = 0; group < Traits::kGroups; ++group) {
-        TileOrigin const from{tile.batch, tile.head, tile.row + group * Traits::kGroupRows, 0};
-        load_tile<typename Traits::Element, Traits::kGroupRows>(
-            params.q, from, shared.q[group], shared.q_ring[group].acquire(at), CacheHint::EVICT_FIRST);
+        FullBarrier& full = shared.q_ring[group].acquire(at);
+        if constexpr (Traits::kGathers) {
+          gather_queries<Traits>(params, tile, group * Traits::kGroupRows, shared.q[group], full);
+        } else {
+          load_queries<Traits>(params, tile, group * Traits::kGroupRows, shared.q[group], full);
+        }
       }
       at.advance();
     });
   }
 
+  CUTE_DEVICE void run_k_loader() {
+    uint32_t loaded = 0;
+    load_blocks(shared.k_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, FullBarrier& full) {
+      if constexpr (Traits::kMasked) shared.visits[stage] = visit;
+      KvSource<Traits, Params>{params}.load_k(tile, visit.key(), shared.k[stage], full);
+      if constexpr (Traits::kQueued) shared.blocks_loaded = ++loaded;
+    });
+  }
+
+  CUTE_DEVICE void run_v_loader() {
+    load_blocks(shared.v_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, FullBarrier& full) {
+      KvSource<Traits, Params>{params}.load_v(tile, visit.key(), shared.v[stage], full);
+    });
+  }
+
+  template <bool WholeWarp, class Visit>
+  CUTE_DEVICE void for_each_tile(Visit visit) {
+    for (typename Traits::WorkRing::Position at;; at.advance()) {
+      shared.work_ring.wait(at);
+      conditional_t<WholeWarp, WorkTile const&, WorkTile const> tile = shared.work[at.stage];
+      if (tile.blocks == 0) return;
+      visit(tile);
+      if (WholeWarp) __syncwarp();
+      if (!WholeWarp || lane_index() == 0) shared.work_ring.empty[at.stage].arrive();
+    }
+  }
+
   template <class Load>
   CUTE_DEVICE void load_blocks(typename Traits::BlockRing& ring, Load load) {
     typename Traits::BlockRing::Position at;
-    for_each_tile([&](WorkTile const& tile) {
+    typename Traits::RunRing::Position run_at;
+    BlockRun run{};
+    for_each_tile<false>([&](WorkTile const& tile) {
       CUTE_NO_UNROLL
-      for (int block = tile.blocks - 1; block >= 0; --block, at.advance())
-        load(tile, block, at.stage, ring.acquire(at));
+      for (int block = tile.blocks - 1; block >= 0; --block, at.advance()) {
+        BlockVisit const visit = Traits::kMasked ? next_visit(run, run_at) : BlockVisit{key_of<Traits>(tile, block)};
+        load(tile, visit, at.stage, ring.acquire(at));
+      }
     });
     ring.drain(at);
+  }
+
+  CUTE_DEVICE BlockVisit next_visit(BlockRun& run, typename Traits::RunRing::Position& at) {
+    if (run.visited == 0) {
+      shared.run_ring.wait(at);
+      run = shared.runs[at.stage];
+      shared.run_ring.empty[at.stage].arrive();
+      at.advance();
+    }
+    int const last = 31 - __clz(run.visited);
+    run.visited ^= 1u << last;
+    return {run.first_key + last * Traits::kKeys + int(run.partial >> last & 1)};
   }
 };
 

@@ -9,6 +9,20 @@
 
 namespace fa3 {
 
+// Up to 32 neighbouring blocks under a user's mask. Bit i stands for the block at first_key + i * kKeys.
+struct BlockRun {
+  int first_key;
+  uint32_t visited, partial;
+};
+
+// A block's first key, with the lowest bit set if it is partly hidden.
+struct BlockVisit {
+  int word;
+
+  CUTE_DEVICE int key() const { return word & ~1; }
+  CUTE_DEVICE bool partial() const { return word & 1; }
+};
+
 template <class Config>
 struct ForwardTraits : Config {
   using Element = typename Config::Element;  // what the tensor cores multiply
@@ -16,8 +30,13 @@ struct ForwardTraits : Config {
   using Output = typename Config::Output;
 
   static constexpr bool kFp8 = sizeof(Element) == 1;
-  static constexpr int kDim = Config::kHeadDim;
   static constexpr int kKeys = Config::kBlockKeys;
+  static constexpr bool kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
+  static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
+  // Where a window's blocks may start: FP8 V comes in runs of 16 keys, and a user's mask in whole blocks.
+  static constexpr int kKeyAlignment = Config::kMasked ? kKeys : kFp8 ? 32 : 2;
+  static_assert(Config::kQueued == (Config::kRagged || Config::kWindowed || Config::kMasked));
+  static_assert(Config::kGathers || !Config::kRagged);
 
   static constexpr int kGroups = 2;  // consumer warpgroups
   static constexpr int kGroupRows = 64;
@@ -27,25 +46,28 @@ struct ForwardTraits : Config {
   static_assert(Config::kThreads == 128 * (kGroups + 1));
 
   // A wgmma instruction covers 32 bytes of the inner dimension.
-  static constexpr int kScoreSteps = kDim * sizeof(Element) / 32;
+  static constexpr int kScoreSteps = Config::kHeadDim * sizeof(Element) / 32;
   static constexpr int kValueSteps = kKeys * sizeof(Element) / 32;
   static constexpr bool kAllQInRegisters = Config::kQRegisterSteps == kScoreSteps;
   static_assert(Config::kQRegisterSteps <= kScoreSteps);
 
   // With kMmaSum, eight channels of ones after V's make the tensor cores sum the weights as they were rounded.
-  static constexpr int kValueColumns = kDim + (Config::kMmaSum ? 8 : 0);
+  static constexpr int kValueColumns = Config::kValueDim + (Config::kMmaSum ? 8 : 0);
   static_assert(kFp8 || !Config::kMmaSum);
 
-  using KeyMask = Mask<Config::kCausal, kKeys>;
+  using KeyMask = Mask<Config::kCausal, Config::kWindowed, kKeys>;
   using RowSoftmax = Softmax<Element>;
   using Values = Accumulator<kValueColumns>;
 
-  using QTile = SharedTile<kGroupRows, kDim * sizeof(Element)>;
-  using KTile = SharedTile<kKeys, kDim * sizeof(Element)>;
-  using VTile = conditional_t<kFp8, SharedTile<kValueColumns, kFp8 ? kKeys : 64>, KTile>;
+  // Tiles are whole panels of 64 channels wide, but only the head dim is multiplied.
+  using QTile = SharedTile<kGroupRows, round_up(Config::kHeadDim, 64) * sizeof(Element)>;
+  using KTile = SharedTile<kKeys, round_up(Config::kHeadDim, 64) * sizeof(Element)>;
+  using VTile =
+      SharedTile<kFp8 ? kValueColumns : kKeys, kFp8 ? kKeys : round_up(Config::kValueDim, 64) * sizeof(Element)>;
   using OutTile = SharedTile<16, Config::kStagedColumns * sizeof(Output)>;
 
   using WorkRing = Ring<4>;
+  using RunRing = Ring<8>;
   using QRing = Ring<1>;
   using BlockRing = Ring<Config::kStages>;
 
@@ -58,14 +80,19 @@ struct ForwardTraits : Config {
     WorkRing work_ring;
     QRing q_ring[kGroups];
     BlockRing k_ring, v_ring;
+    uint32_t volatile blocks_loaded;  // of K; it paces the claims on the tile queue
+    // Under a user's mask, runs go from the publisher to the loaders, and visits with each block of K.
+    BlockRun runs[8];
+    RunRing run_ring;
+    BlockVisit visits[Config::kStages];
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 
   // Output columns that `out` has no room for leave through the part of Q's buffer that went to registers.
-  static constexpr bool kStagesOutputInQ = Config::kStagedColumns < kDim;
-  static_assert(!kStagesOutputInQ ||
-                (!kAllQInRegisters && Config::kParkBlocks == 0 &&
-                 (kDim - Config::kStagedColumns) * sizeof(Output) <= 32 * Config::kQRegisterSteps));
+  static constexpr bool kStagesOutputInQ = Config::kStagedColumns < Config::kValueDim;
+  static_assert(!kStagesOutputInQ || (!kAllQInRegisters && Config::kParkBlocks == 0 &&
+                                      (round_up(Config::kValueDim, 64) - Config::kStagedColumns) * sizeof(Output) <=
+                                          32 * Config::kQRegisterSteps));
 };
 
 // Where a consumer thread stands.

@@ -1,8 +1,9 @@
 """Attention kernels for NVIDIA Hopper GPUs. Importing the package does not touch CUDA."""
 
-from ._forward import forward
+from ._forward import forward, forward_varlen
+from ._packed_mask import PackedMask, pack_mask
 from ._precompile import precompile
 from ._transposed_v import TransposedV, transpose_v
 
-__all__ = ["TransposedV", "forward", "precompile", "transpose_v"]
+__all__ = ["PackedMask", "TransposedV", "forward", "forward_varlen", "pack_mask", "precompile", "transpose_v"]
 __version__ = "0.1.0"

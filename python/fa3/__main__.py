@@ -6,10 +6,16 @@ import sys
 from ._doctor import run_doctor
 from ._jit import cache
 from ._kernels.common import DTYPE_NAMES
-from ._kernels.tiles import HEAD_DIMS
-from ._precompile import precompile
+from ._precompile import FEATURES, precompile
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def _head_dims(text: str) -> tuple[int, int]:
+    head_dim, _, value_dim = text.partition("/")
+    if not head_dim.isdecimal() or not (value_dim or head_dim).isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a number, or Q's and V's as in 192/128, got {text!r}")
+    return int(head_dim), int(value_dim or head_dim)
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -18,8 +24,9 @@ def _make_parser() -> argparse.ArgumentParser:
     commands.add_parser("doctor", help="check the GPU, driver, NVRTC, headers and cache")
     fill = commands.add_parser("precompile", help="fill the kernel cache; needs no GPU")
     fill.add_argument("--dtype", nargs="+", choices=_DTYPES, default=list(_DTYPES), help="of the inputs; default: all")
-    fill.add_argument("--head-dim", nargs="+", type=int, choices=HEAD_DIMS, help="default: all")
+    fill.add_argument("--head-dim", nargs="+", type=_head_dims, help="such as 96 or 192/128; default: 64 128 256")
     fill.add_argument("--mask", choices=("none", "causal"), help="default: both")
+    fill.add_argument("--features", nargs="+", choices=FEATURES, default=[], help="that the calls use together")
     fill.add_argument("--fp8", action="store_true", help="add the kernels for fp8=True")
     fill.add_argument("--fast-softmax", action="store_true", help="add the kernels for fast_softmax=True")
     fill.add_argument("--jobs", type=int, help="default: one for each core")
@@ -35,6 +42,7 @@ def _main(arguments: list[str] | None = None) -> int:
             dtypes=[_DTYPES[name] for name in options.dtype],
             head_dims=options.head_dim,
             causal=None if options.mask is None else options.mask == "causal",
+            features=options.features,
             fp8=options.fp8,
             fast_softmax=options.fast_softmax,
             jobs=options.jobs,

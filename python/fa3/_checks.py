@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ._kernels.common import DTYPE_NAMES
-from ._kernels.tiles import HEAD_DIMS
+from ._kernels.tiles import MAX_HEAD_DIM
 
 MAX_LENGTH = 2**30
 _LARGEST_SCALE = 1e30  # leaves room in float32 for the change of base
@@ -28,13 +28,15 @@ def check_tensor(name: str, tensor: Any) -> None:
         )
 
 
-def check_shape(name: str, shape: tuple[int, ...]) -> None:
-    if len(shape) != 4:
-        raise ValueError(f"{name} must have shape (batch, seq, heads, dim), got {tuple(shape)}")
-    if shape[3] not in HEAD_DIMS:
-        raise ValueError(f"{name} has head dim {shape[3]}; the supported head dims are {HEAD_DIMS}")
-    if shape[1] > MAX_LENGTH:
-        raise ValueError(f"{name} has {shape[1]} tokens; at most {MAX_LENGTH} are supported")
+def check_shape(name: str, shape: tuple[int, ...], ragged: bool = False) -> None:
+    if len(shape) != (3 if ragged else 4):
+        raise ValueError(
+            f"{name} must have shape ({'tokens' if ragged else 'batch, seq'}, heads, dim), got {tuple(shape)}"
+        )
+    if not 1 <= shape[-1] <= MAX_HEAD_DIM:
+        raise ValueError(f"{name} has head dim {shape[-1]}; the supported head dims are 1 to {MAX_HEAD_DIM}")
+    if shape[-3] > MAX_LENGTH:
+        raise ValueError(f"{name} has {shape[-3]} tokens; at most {MAX_LENGTH} are supported")
 
 
 def check_dtype(name: str, dtype: torch.dtype) -> None:
@@ -54,6 +56,15 @@ def check_device(name: str, device: torch.device) -> None:
             f"{name} is on {device}, which is an {torch.cuda.get_device_name(device)} of compute capability "
             f"{major}.{minor}; fa3's kernels need a Hopper GPU (9.0), such as an H100 or H200"
         )
+
+
+def check_same_device(name: str, device: torch.device, q_device: torch.device) -> None:
+    if device != q_device:
+        raise ValueError(f"{name} is on {device}, but must be on q's device, {q_device}")
+
+
+def is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
 def check_flag(name: str, value: Any) -> None:

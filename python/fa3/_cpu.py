@@ -1,50 +1,124 @@
 """Attention for CPU tensors: blockwise in PyTorch, so that memory stays linear in the lengths."""
 
+import itertools
+from collections.abc import Iterator
+
 import einops
 import torch
+
+from ._checks import MAX_LENGTH
+from ._cpu_quantize import round_through_fp8
+from ._kernels.common import FP8
+from ._kernels.forward import Scales
+from ._options import Options
+from ._packed_mask import unpack_block
+from ._score_mod.steps import evaluate
+from ._transposed_v import TransposedV, restore_v
 
 _BLOCK = 512
 
 
+def _blocks(start: int, stop: int) -> Iterator[slice]:
+    return (slice(at, min(at + _BLOCK, stop)) for at in range(start // _BLOCK * _BLOCK, stop, _BLOCK))
+
+
+def _indices(part: slice, axis: int) -> torch.Tensor:
+    """Along one axis of (batch, head, query, key)."""
+    return torch.arange(part.start, part.stop, device="cpu").view(-1, *(1,) * (3 - axis))
+
+
+def _logits(scores: torch.Tensor, options: Options, batches: slice, rows: slice, keys: slice) -> torch.Tensor:
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    if options.score_mod:
+        places = (_indices(part, axis) for axis, part in enumerate((batches, slice(0, scores.shape[1]), rows, keys)))
+        scores = evaluate(options.score_mod, scores, *places).expand(scores.shape)
+    if options.mask:
+        scores = scores.where(unpack_block(options.mask, batches, rows, keys), -torch.inf)
+    return scores
+
+
 def _attend_rows(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, key_ends: torch.Tensor, scale: torch.Tensor
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    scale: torch.Tensor,
+    options: Options,
+    batches: slice,
+    rows: slice,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`q` is (batch, kv_head, group, row, dim), and row i sees the keys before `key_ends[i]`."""
-    top = q.new_full((*q.shape[:-1], 1), torch.finfo(q.dtype).min)
-    total, out = torch.zeros_like(top), torch.zeros_like(q)
-    for start in range(0, int(key_ends[-1]), _BLOCK):
-        keys, values = (einops.rearrange(x[:, start : start + _BLOCK].float(), "b s h d -> b h 1 s d") for x in (k, v))
-        scores = q @ keys.mT * scale
-        hidden = torch.arange(start, start + keys.shape[3], device=q.device) >= key_ends[:, None]
-        scores.masked_fill_(hidden, -torch.inf)
+    """The output as (batch, head, row, dim), and the LSE."""
+    left, right = options.window or (MAX_LENGTH, 0 if options.causal else MAX_LENGTH)
+    diagonal = _indices(rows, 2) + k.shape[1] - q.shape[1]
+    grouped = einops.rearrange(q[:, rows].float(), "b s (h g) d -> b h g s d", h=k.shape[2])
+    top = grouped.new_full((len(q), q.shape[2], grouped.shape[3], 1), torch.finfo(grouped.dtype).min)
+    total, out = torch.zeros_like(top), top.new_zeros((*top.shape[:3], v.shape[3]))
+    for part in _blocks(max(int(diagonal[0]) - left, 0), min(int(diagonal[-1]) + right + 1, k.shape[1])):
+        keys, values = (einops.rearrange(x[:, part].float(), "b s h d -> b h 1 s d") for x in (k, v))
+        scores = _logits((grouped @ keys.mT).flatten(1, 2) * scale, options, batches, rows, part)
+        distance = _indices(part, 3) - diagonal
+        scores = scores.where((distance >= -left) & (distance <= right), -torch.inf)
         previous, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
         weights, shrink = (scores - top).exp(), (previous - top).exp()
         total = total * shrink + weights.sum(-1, keepdim=True)
-        out = out * shrink + weights @ values
+        out = out * shrink + (weights.unflatten(1, grouped.shape[1:3]) @ values).flatten(1, 2)
     return torch.where(total == 0, 0, out / total), (top + total.log()).squeeze(-1)
+
+
+def _attend_dense(
+    inputs: tuple[torch.Tensor, ...], scales: list[torch.Tensor], options: Options, batches: slice, packing: int | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`packing` is that of the GPU's tiles if the inputs are to be quantised, and otherwise None."""
+    (q, k, v), (score_scale, out_scale) = inputs, (scale[batches] for scale in scales)
+    shifts: torch.Tensor | float = 0.0
+    if packing and k.shape[1]:
+        q, k, v, shifts = round_through_fp8(q, k, v, packing, not options.transforms_scores)
+    parts = [_attend_rows(q, k, v, score_scale, options, batches, rows) for rows in _blocks(0, q.shape[1])]
+    out, lse = (torch.cat(pieces, dim=2) for pieces in zip(*parts, strict=True))
+    lse = lse + shifts * score_scale[..., 0]
+    if options.sinks is not None:
+        sinks = options.sinks[:, None]
+        out = out * torch.where(lse == -torch.inf, 0, (lse - sinks).sigmoid())[..., None]
+        lse = torch.logaddexp(lse, sinks)
+    return (out * out_scale).transpose(1, 2), lse
+
+
+def _scales_by_head(scales: Scales, sequences: int, heads: int, kv_heads: int) -> list[torch.Tensor]:
+    """The factors of the scores and of the output, as (batch, head, 1, 1)."""
+    q, k, v = (1.0 if tensor is None else tensor for tensor in (scales.q, scales.k, scales.v))
+    factors = (torch.as_tensor(x, dtype=torch.float32, device="cpu") for x in (scales.score * q * k, scales.out * v))
+    return [
+        einops.repeat(factor.expand(sequences, kv_heads), "b h -> b (h g) 1 1", g=heads // kv_heads)
+        for factor in factors
+    ]
 
 
 def attend_on_cpu(
     q: torch.Tensor,
     k: torch.Tensor,
-    v: torch.Tensor,
-    causal: bool,
-    score_scale: float | torch.Tensor,
-    out_scale: float | torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The float32 output and LSE. A scale is a float or `(batch, kv_heads)`."""
-    queries, (batch, keys, kv_heads, _) = q.shape[1], k.shape
-    score_scales, out_scales = (
-        torch.as_tensor(scale, dtype=torch.float32, device=q.device).expand(batch, kv_heads)[..., None, None, None]
-        for scale in (score_scale, out_scale)
-    )
-    rows = torch.arange(queries, device=q.device)
-    key_ends = rows + (keys - queries + 1) if causal else torch.full_like(rows, keys)
-    grouped = einops.rearrange(q, "b s (h g) d -> b h g s d", h=kv_heads)
-    with torch.autocast("cpu", enabled=False):
-        parts = [
-            _attend_rows(block.float(), k, v, ends, score_scales)
-            for block, ends in zip(grouped.split(_BLOCK, dim=3), key_ends.split(_BLOCK), strict=True)
-        ]
-    out, lse = (torch.cat(pieces, dim=3) for pieces in zip(*parts, strict=True))
-    return einops.rearrange(out * out_scales, "b h g s d -> b s (h g) d"), lse.flatten(1, 2)
+    v: torch.Tensor | TransposedV,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+    scales: Scales,
+    options: Options,
+    fp8: bool,
+) -> None:
+    values, ragged = restore_v(v) if isinstance(v, TransposedV) else v, options.ragged
+    factors = _scales_by_head(scales, ragged.sequences if ragged else len(q), q.shape[2], k.shape[2])
+    packing = options.packing(q.shape[1], q.shape[2] // k.shape[2]) if fp8 and q.dtype != FP8 else None
+    pieces = [(slice(0, len(q)), slice(None), slice(None))]
+    if ragged:
+        offsets = (range(ragged.sequences + 1), ragged.q_offsets.tolist(), ragged.k_offsets.tolist())
+        spans = (itertools.starmap(slice, itertools.pairwise(each)) for each in offsets)
+        pieces = [piece for piece in zip(*spans, strict=True) if piece[1].stop > piece[1].start]
+        out.zero_()
+        if lse is not None:
+            lse.fill_(-torch.inf)
+    for batches, rows, keys in pieces:
+        with torch.autocast("cpu", enabled=False):
+            result, log_sums = _attend_dense(
+                (q[:, rows], k[:, keys], values[:, keys]), factors, options, batches, packing
+            )
+        out[:, rows] = result
+        if lse is not None:
+            lse[:, :, rows] = log_sums

@@ -4,7 +4,8 @@ import einops
 import torch
 
 from ._kernels.common import FP8
-from ._kernels.forward_variant import TILE_ROWS
+from ._kernels.quantize import rotated_dim
+from ._kernels.rows import TILE_ROWS
 
 _LARGEST = 448.0
 _HEADROOM = 16.0
@@ -32,27 +33,31 @@ def _round(x: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
     return (x / descale).clamp(-_LARGEST, _LARGEST).to(FP8).float() * descale
 
 
-def _centre(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _centre(x: torch.Tensor, enabled: bool = True) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The tensor less its sampled mean, that mean, and the range that the sample suggests."""
     size = _SAMPLE_RUNS * _RUN_TOKENS
     sample = x[:, torch.arange(size, device=x.device) * x.shape[1] // size].float()
     runs = einops.rearrange(sample, "b (run token) h d -> b run token h d", run=_SAMPLE_RUNS)
     mean = runs.mean(2).sort(dim=1).values[:, 1:-1].mean(1, keepdim=True)
     narrowest = (runs.amax(2) - runs.amin(2)).amin(1, keepdim=True)
-    mean = torch.where(mean.abs() <= narrowest / 5, 0, mean).to(x.dtype).float()
+    mean = torch.where((mean.abs() <= narrowest / 5) | (not enabled), 0, mean).to(x.dtype).float()
     return x - mean, mean, _HEADROOM * _peak(sample - mean)
 
 
+def _round_queries(q: torch.Tensor, rotation: torch.Tensor, packing: int) -> torch.Tensor:
+    """Each tile of the attention kernel has a scale of its own."""
+    rows = einops.rearrange(q.float(), "b s (stream packed) d -> b (s packed) stream d", packed=packing)
+    tiles = [_round(tile @ rotation, _peak(tile) * rotation.shape[1] ** 0.5) for tile in rows.split(TILE_ROWS, dim=1)]
+    return einops.rearrange(torch.cat(tiles, dim=1), "b (s packed) stream d -> b s (stream packed) d", packed=packing)
+
+
 def round_through_fp8(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: int, centres_keys: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """Float32 Q, K and V to attend over, and what each row's unscaled scores lost with K's mean."""
-    head_dim = q.shape[3]
-    rotation = _rotation(head_dim, q.device)
-    (k, k_mean, k_range), (v, v_mean, v_range) = _centre(k), _centre(v)
-    with torch.autocast("cpu", enabled=False):
-        tiles = [_round(tile @ rotation, _peak(tile) * head_dim**0.5) for tile in q.float().split(TILE_ROWS, dim=1)]
-        k = (k / 2).to(q.dtype).float() @ rotation * 2
+    rotation = _rotation(rotated_dim(q.shape[3], v.shape[3]), q.device)[: q.shape[3]]
+    (k, k_mean, k_range), (v, v_mean, v_range) = _centre(k, centres_keys), _centre(v)
     shifts = (q * k_mean.repeat_interleave(q.shape[2] // k.shape[2], dim=2)).sum(-1).transpose(1, 2)
+    k = (k / 2).to(q.dtype).float() @ rotation * 2
     k, v = _round(k, k_range.maximum(_peak(k))), _round(v, v_range.maximum(_peak(v)))
-    return torch.cat(tiles, dim=1), k, v + v_mean, shifts
+    return _round_queries(q, rotation, packing), k, v + v_mean, shifts

@@ -58,7 +58,7 @@ def _cache() -> str:
 
 
 def _compile() -> str:
-    program, start = choose_variant(torch.bfloat16, 128).program, time.perf_counter()
+    program, start = choose_variant(torch.bfloat16, 128, 128).program, time.perf_counter()
     compiler.compile_source(program.source)
     return f"{program.title} in {time.perf_counter() - start:.1f} s"
 

@@ -9,21 +9,26 @@ from typing import Any
 
 import torch
 
-from ._checks import check_flag
+from ._checks import check_flag, is_integer
 from ._jit import cache, compiler
 from ._jit.program import Program
 from ._kernels.common import DTYPE_NAMES, FP8
-from ._kernels.forward_variant import choose_variant
+from ._kernels.forward_variant import Features, choose_variant
+from ._kernels.pack_mask import pack_mask_program
+from ._kernels.plan import plan_program
 from ._kernels.quantize import quantize_programs
-from ._kernels.tiles import HEAD_DIMS
+from ._kernels.tiles import HEAD_DIMS, MAX_HEAD_DIM
 from ._kernels.transpose import transpose_program
+
+FEATURES = ("varlen", "window_size", "softcap", "sinks", "mask")
 
 
 def precompile(
     *,
     dtypes: Iterable[torch.dtype] | None = None,
-    head_dims: Iterable[int] | None = None,
+    head_dims: Iterable[int | tuple[int, int]] | None = None,
     causal: bool | None = None,
+    features: Iterable[str] = (),
     fp8: bool = False,
     fast_softmax: bool = False,
     jobs: int | None = None,
@@ -31,9 +36,10 @@ def precompile(
 ) -> int:
     """Compiles kernels into the disk cache, in parallel. Needs no GPU.
 
-    `dtypes` (of the inputs), `head_dims` and `causal` narrow the choice; None means all. `fp8` and `fast_softmax` add
-    the kernels for those options of `forward`. `jobs` defaults to the number of cores, and `progress` goes to stderr.
-    Returns how many kernels were not in the cache yet.
+    `dtypes` (of the inputs) and `causal` narrow the choice; None means all. `head_dims` are numbers or pairs of Q's
+    and V's; None means 64, 128 and 256. `features` names what the calls use together, out of "varlen", "window_size",
+    "softcap", "sinks" and "mask". `fp8` and `fast_softmax` add the kernels for those options of `forward`. `jobs`
+    defaults to the number of cores, and `progress` goes to stderr. Returns how many kernels were not in the cache yet.
     """
     if causal is not None:
         check_flag("causal", causal)
@@ -43,24 +49,45 @@ def precompile(
     check_flag("fast_softmax", fast_softmax)
     kinds = itertools.product(
         _choices("dtypes", dtypes, tuple(DTYPE_NAMES)),
-        _choices("head_dims", head_dims, HEAD_DIMS),
-        (False, True) if causal is None else (causal,),
+        _dim_pairs(HEAD_DIMS if head_dims is None else head_dims),
+        _feature_sets(_choices("features", features or (), FEATURES), causal),
         {False, fp8},
         {False, fast_softmax},
     )
-    return compile_missing(itertools.chain.from_iterable(_programs(*kind) for kind in kinds), jobs, progress)
+    return compile_missing(itertools.chain.from_iterable(programs_for(*kind) for kind in kinds), jobs, progress)
 
 
-def _programs(dtype: torch.dtype, head_dim: int, causal: bool, fp8: bool, fast_softmax: bool) -> Iterator[Program]:
+def _feature_sets(names: list[str], causal: bool | None) -> Iterator[Features]:
+    """Whether heads are packed, and whether a window hides anything, depends on the lengths."""
+    ragged, windowed, softcap, sinks, masked = (name in names for name in FEATURES)
+    masks = [(each, False) for each in (False, True) if causal in (None, each)] + [(False, True)] * windowed
+    for (is_causal, has_window), gathers in itertools.product(masks, {ragged, True}):
+        yield Features(is_causal, has_window, ragged, gathers, softcap, sinks, masked)
+
+
+def programs_for(
+    dtype: torch.dtype, dims: tuple[int, int], features: Features, fp8: bool, fast_softmax: bool
+) -> Iterator[Program]:
     """What calls with these arguments launch, at any length."""
     if fast_softmax and not fp8 and dtype != FP8:
         return
     for short_rows in (False, True):
-        yield choose_variant(dtype, head_dim, causal, fp8, fast_softmax, short_rows).program
+        yield choose_variant(dtype, *dims, features, fp8, fast_softmax, short_rows).program
     if dtype == FP8:
-        yield transpose_program(head_dim)
+        yield transpose_program(dims[1], features.ragged)
     elif fp8:
-        yield from quantize_programs(dtype, head_dim)
+        yield from quantize_programs(dtype, *dims, features.ragged, features.gathers)
+    if features.ragged:
+        yield plan_program()
+    if features.masked:
+        yield pack_mask_program()
+
+
+def _dim_pairs(given: Any) -> list[tuple[int, int]]:
+    pairs = [dim if isinstance(dim, tuple) else (dim, dim) for dim in given] if isinstance(given, Iterable) else [()]
+    if not all(len(pair) == 2 and all(is_integer(dim) and 1 <= dim <= MAX_HEAD_DIM for dim in pair) for pair in pairs):
+        raise ValueError(f"head_dims must be a list of numbers from 1 to {MAX_HEAD_DIM}, or of pairs, got {given!r}")
+    return [(int(pair[0]), int(pair[-1])) for pair in pairs]
 
 
 def _choices(name: str, given: Any, accepted: tuple[Any, ...]) -> list[Any]:

@@ -4,8 +4,8 @@ import einops
 import torch
 
 from ._checks import check_device, check_shape, check_tensor
-from ._kernels.common import FP8, ceil_div, untraced
-from ._kernels.transpose import run_transpose
+from ._kernels.common import FP8, untraced
+from ._kernels.transpose import new_transposed, run_transpose
 
 # Within each 16, keys are stored in the order 0 1 8 9 2 3 10 11 ...; see csrc/cutlass_kernels/transpose_v.cuh.
 _PLAIN = "batch (run half lane pair) head dim"
@@ -19,10 +19,7 @@ class TransposedV:
     __slots__ = ("_data", "device", "dtype", "shape")
 
     def __init__(self, shape: torch.Size, device: torch.device) -> None:
-        batch, keys, heads, head_dim = shape
-        # Rows are padded with zeros: to whole cache lines, unless that would waste much.
-        multiple = 128 if keys > 1024 else 16
-        self._data = torch.empty(batch, heads, head_dim, ceil_div(keys, multiple) * multiple, dtype=FP8, device=device)
+        self._data = new_transposed(shape, device)
         self.shape, self.dtype, self.device = shape, FP8, device
 
     def __repr__(self) -> str:
@@ -53,10 +50,12 @@ def transpose_checked(v: torch.Tensor) -> TransposedV:
     if v.is_cuda:
         run_transpose(v, result._data)
     else:
-        padded = torch.nn.functional.pad(v.view(torch.uint8), (0, 0, 0, 0, 0, result._data.shape[3] - v.shape[1]))
+        channels, keys = result._data.shape[2:]
+        padded = torch.nn.functional.pad(v.view(torch.uint8), (0, channels - v.shape[3], 0, 0, 0, keys - v.shape[1]))
         result._data.view(torch.uint8).copy_(einops.rearrange(padded, f"{_PLAIN} -> {_STORED}", **_RUN))
     return result
 
 
 def restore_v(v: TransposedV) -> torch.Tensor:
-    return einops.rearrange(v._data.view(torch.uint8), f"{_STORED} -> {_PLAIN}", **_RUN)[:, : v.shape[1]].view(FP8)
+    padded = einops.rearrange(v._data.view(torch.uint8), f"{_STORED} -> {_PLAIN}", **_RUN)
+    return padded[:, : v.shape[1], :, : v.shape[3]].view(FP8)

@@ -5,50 +5,52 @@ from typing import Any
 
 import torch
 
-from ._checks import check_device, check_dtype, check_flag, check_scale, check_shape, check_tensor
-from ._kernels.common import FP8
+from ._checks import check_device, check_dtype, check_flag, check_same_device, check_scale, check_shape, check_tensor
+from ._kernels.common import FP8, output_dtype
 from ._transposed_v import TransposedV
 
 Description = tuple[torch.Size, torch.dtype, torch.device]
 
 
-def check_inputs(q: Any, k: Any, v: Any) -> None:
+def check_inputs(q: Any, k: Any, v: Any, ragged: bool = False) -> None:
     check_tensor("q", q)
     check_tensor("k", k)
-    if not isinstance(v, TransposedV):
+    if ragged or not isinstance(v, TransposedV):
         check_tensor("v", v)
-    _check_descriptions((q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device))
+    _check_descriptions(
+        (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device), ragged
+    )
 
 
 @functools.lru_cache(maxsize=512)
-def _check_descriptions(q: Description, k: Description, v: Description) -> None:
+def _check_descriptions(q: Description, k: Description, v: Description, ragged: bool) -> None:
     q_shape, q_dtype, q_device = q
     check_dtype("q", q_dtype)
     for name, (shape, dtype, device) in zip("qkv", (q, k, v), strict=True):
-        check_shape(name, shape)
+        check_shape(name, shape, ragged)
         if dtype != q_dtype:
             raise TypeError(f"{name} has dtype {dtype}, but must have q's, {q_dtype}")
-        if device != q_device:
-            raise ValueError(f"{name} is on {device}, but must be on q's device, {q_device}")
-    (batch, _, heads, head_dim), k_shape, v_shape = q_shape, k[0], v[0]
-    if (k_shape[0], k_shape[3]) != (batch, head_dim):
-        raise ValueError(f"k has shape {tuple(k_shape)}, but must have q's batch {batch} and head dim {head_dim}")
-    if v_shape != k_shape:
-        raise ValueError(f"v has shape {tuple(v_shape)}, but must have k's, {tuple(k_shape)}")
-    if heads and (k_shape[2] == 0 or heads % k_shape[2]):
-        raise ValueError(f"k has {k_shape[2]} heads, but their number must divide q's {heads}")
+        check_same_device(name, device, q_device)
+    (*batch, _, heads, head_dim), k_shape, v_shape = q_shape, k[0], v[0]
+    if (*k_shape[:-3], k_shape[-1]) != (*batch, head_dim):
+        wanted = "".join(f"batch {size} and " for size in batch)
+        raise ValueError(f"k has shape {tuple(k_shape)}, but must have q's {wanted}head dim {head_dim}")
+    if v_shape[:-1] != k_shape[:-1]:
+        raise ValueError(f"v has shape {tuple(v_shape)}, but must have k's, {tuple(k_shape)}, apart from the head dim")
+    if heads and (k_shape[-2] == 0 or heads % k_shape[-2]):
+        raise ValueError(f"k has {k_shape[-2]} heads, but their number must divide q's {heads}")
     check_device("q", q_device)
 
 
-def check_modes(dtype: torch.dtype, causal: Any, fp8: Any, fast_softmax: Any) -> None:
-    check_flag("causal", causal)
+def check_modes(dtype: torch.dtype, fp8: Any, fast_softmax: Any, return_lse: Any) -> None:
     check_flag("fp8", fp8)
     check_flag("fast_softmax", fast_softmax)
+    check_flag("return_lse", return_lse)
     if fast_softmax and not fp8 and dtype != FP8:
         raise ValueError(f"fast_softmax=True needs {FP8} inputs or fp8=True, but the inputs are {dtype}")
 
 
-def split_descale(name: str, descale: Any, k: torch.Tensor) -> tuple[float, torch.Tensor | None]:
+def split_descale(name: str, descale: Any, k: torch.Tensor, sequences: int) -> tuple[float, torch.Tensor | None]:
     """A descale as a factor known on the host and one that only the device can read."""
     if descale is None:
         return 1.0, None
@@ -59,26 +61,25 @@ def split_descale(name: str, descale: Any, k: torch.Tensor) -> tuple[float, torc
     check_tensor(name, descale)
     if descale.dtype != torch.float32:
         raise TypeError(f"{name} has dtype {descale.dtype}, but must be torch.float32")
-    per_head = (k.shape[0], k.shape[2])
+    per_head = (sequences, k.shape[-2])
     if descale.numel() != 1 and descale.shape != per_head:
         raise ValueError(
             f"{name} has shape {tuple(descale.shape)}, but must be a scalar or (batch, kv_heads) = {per_head}"
         )
     if descale.is_cpu and descale.numel() == 1:
         return check_scale(name, descale.item()), None
-    if descale.device != k.device:
-        raise ValueError(f"{name} is on {descale.device}, but must be on q's device, {k.device}")
+    check_same_device(name, descale.device, k.device)
     return 1.0, descale
 
 
-def check_out(out: Any, q: torch.Tensor, dtype: torch.dtype) -> None:
+def check_out(out: Any, q: torch.Tensor, value_dim: int) -> None:
     check_tensor("out", out)
-    if out.shape != q.shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}, but must have q's, {tuple(q.shape)}")
+    shape, dtype = (*q.shape[:-1], value_dim), output_dtype(q.dtype)
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but must have q's with v's head dim, {shape}")
     if out.dtype != dtype:
         raise TypeError(f"out has dtype {out.dtype}, but must be {dtype} for {q.dtype} inputs")
-    if out.device != q.device:
-        raise ValueError(f"out is on {out.device}, but must be on q's device, {q.device}")
+    check_same_device("out", out.device, q.device)
     if _may_overlap_itself(out.shape, out.stride()):
         raise ValueError(f"out has strides {out.stride()}, which overlap; each element needs memory of its own")
 

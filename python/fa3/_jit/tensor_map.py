@@ -10,6 +10,7 @@ from .status import checked
 
 TensorMap = ctypes.c_uint8 * 128
 ALIGNMENT = 16  # of a tensor's address and of its strides, in bytes
+_RAGGED_EXTENT, _RAGGED_REWIND = 2**30, 2**26  # see RaggedOrigin in csrc/cutlass_kernels/tma.cuh
 
 
 class View(NamedTuple):
@@ -30,20 +31,40 @@ class View(NamedTuple):
         return self.strides[-1] == 1 and all(stride % ALIGNMENT == 0 for stride in self.byte_strides)
 
 
-@functools.lru_cache(maxsize=1024)
 def encode(view: View, tile_rows: int, tile_columns: int) -> ctypes.Array[ctypes.c_uint8]:
     """A descriptor of one swizzled panel of a SharedTile, with a placeholder for the address."""
-    panel_bytes = 128 if tile_columns * view.element_bytes % 128 == 0 else 64
+    return _encode(view.shape, tuple(view.byte_strides), view.element_bytes, tile_rows, tile_columns)
+
+
+def encode_ragged(view: View, tile_rows: int, tile_columns: int, in_columns: bool) -> ctypes.Array[ctypes.c_uint8]:
+    """The same for a batch of one whose rows, or columns, are sequences end to end, and clipped at any of their ends.
+
+    That axis becomes very long, and a load takes its far end. One more axis adds the sequence's end, in rows or in 16
+    bytes of columns, and another takes the long axis off again by wrapping around the address space.
+    """
+    (_, heads, rows, columns), (_, head_stride, row_stride) = view.shape, view.byte_strides
+    inner = (rows, _RAGGED_EXTENT) if in_columns else (_RAGGED_EXTENT, columns)
+    step, end_stride = (view.element_bytes, ALIGNMENT) if in_columns else (row_stride, row_stride)
+    strides = ((2**64 - _RAGGED_EXTENT * step) // _RAGGED_REWIND, end_stride, head_stride, row_stride)
+    shape = (_RAGGED_REWIND + 1, _RAGGED_EXTENT + 1, heads, *inner)
+    return _encode(shape, strides, view.element_bytes, tile_rows, tile_columns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode(
+    shape: tuple[int, ...], byte_strides: tuple[int, ...], element_bytes: int, tile_rows: int, tile_columns: int
+) -> ctypes.Array[ctypes.c_uint8]:
+    panel_bytes = 128 if tile_columns * element_bytes % 128 == 0 else 64
     types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
-            types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if view.element_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            4,
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if element_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(shape),
             1 << 20,
-            [driver.cuuint64_t(size) for size in reversed(view.shape)],
-            [driver.cuuint64_t(stride) for stride in reversed(view.byte_strides)],
-            [driver.cuuint32_t(size) for size in (panel_bytes // view.element_bytes, tile_rows, 1, 1)],
-            [driver.cuuint32_t(1)] * 4,
+            [driver.cuuint64_t(size) for size in reversed(shape)],
+            [driver.cuuint64_t(stride) for stride in reversed(byte_strides)],
+            [driver.cuuint32_t(size) for size in (panel_bytes // element_bytes, tile_rows, 1, 1, 1)[: len(shape)]],
+            [driver.cuuint32_t(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles.CU_TENSOR_MAP_SWIZZLE_128B if panel_bytes == 128 else swizzles.CU_TENSOR_MAP_SWIZZLE_64B,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

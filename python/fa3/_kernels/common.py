@@ -1,6 +1,5 @@
 """What the launchers share."""
 
-import ctypes
 import functools
 import threading
 from collections.abc import Callable
@@ -19,6 +18,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
 
 
 def output_dtype(input_dtype: torch.dtype) -> torch.dtype:
@@ -52,9 +55,13 @@ def heads_first(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes:
     )
 
 
+def has_whole_units(channels: int, element_bytes: int) -> bool:
+    return channels * element_bytes % tensor_map.ALIGNMENT == 0
+
+
 @functools.lru_cache(maxsize=2048)
 def _has_addressable_strides(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int) -> bool:
-    return tensor_map.View(shape, strides, element_bytes).addressable
+    return tensor_map.View(shape, strides, element_bytes).addressable and has_whole_units(shape[-1], element_bytes)
 
 
 def is_addressable(tensor: torch.Tensor) -> bool:
@@ -64,21 +71,11 @@ def is_addressable(tensor: torch.Tensor) -> bool:
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself, or a copy if TMA and 16-byte loads cannot read it."""
-    return tensor if is_addressable(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-
-
-class Rows(ctypes.Structure):
-    """A (batch, seq, head, dim) tensor that is read without TMA. Strides count bytes."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("batch_stride", ctypes.c_int64),
-        ("token_stride", ctypes.c_int64),
-        ("head_stride", ctypes.c_int64),
-    )
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Rows":
-        size, (batch, token, head, _) = tensor.itemsize, tensor.stride()
-        return cls(tensor.data_ptr(), batch * size, token * size, head * size)
+    """The tensor itself, or a copy if TMA and 16-byte loads cannot read it. Zeros pad its rows to 16 bytes."""
+    if is_addressable(tensor):
+        return tensor
+    padding = -tensor.shape[-1] % (tensor_map.ALIGNMENT // tensor.itemsize)
+    if padding == 0:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    bits = tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    return torch.nn.functional.pad(bits, (0, padding)).contiguous().view(tensor.dtype)

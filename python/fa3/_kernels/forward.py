@@ -1,17 +1,22 @@
 """Launches hopper/forward/kernel.cuh."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .._jit import tensor_map
 from .._jit.launch import Launch, on_device, resident_clusters
-from .common import FP8, addressable, cache_per_thread, ceil_div, heads_first
-from .forward_variant import GROUP_ROWS, TILE_ROWS, WARP_ROWS, ForwardVariant, PerHead
-from .schedule import choose_cluster_size, make_schedule
+from .common import FP8, addressable, cache_per_thread, ceil_div, has_whole_units, heads_first, round_up
+from .forward_params import Captured, PerHead
+from .forward_variant import ForwardVariant
+from .pack_mask import MaskBits
+from .plan import run_plan
+from .rows import GROUP_ROWS, WARP_ROWS, Lengths, Packing, Ragged, Rows, count_tiles
+from .schedule import choose_cluster_size, make_schedule, section_keys
+from .transpose import column_alignment
 
 Sizes = tuple[int, ...]
-_ABSENT = PerHead()
+Views = tuple[tensor_map.View, tensor_map.View, tensor_map.View, tensor_map.View]
 
 
 class Scales(NamedTuple):
@@ -25,45 +30,85 @@ class Scales(NamedTuple):
     v_means: torch.Tensor | None = None  # added to the output
 
 
+class FeatureInputs(NamedTuple):
+    """What a variant's features read."""
+
+    packing: int
+    ragged: Ragged | None
+    window: tuple[int, int] | None
+    softcap: float
+    sinks: torch.Tensor | None
+    mask: MaskBits | None
+    captured: tuple[torch.Tensor, ...]
+
+
 @cache_per_thread
-def _plan(
-    variant: ForwardVariant, device: int, q_shape: Sizes, k_shape: Sizes, v_shape: Sizes, *strides: Sizes
-) -> Launch | None:
-    """A launch that lacks only the addresses and the scales; or None, if TMA cannot follow an input's strides."""
-    size, block_keys = variant.dtype.itemsize, variant.tiling.block_keys
-    q_view, k_view = heads_first(q_shape, strides[0], size), heads_first(k_shape, strides[1], size)
+def _plan(variant: ForwardVariant, device: int, packing: int, ragged_sequences: int, *sizes: Sizes) -> Launch | None:
+    """A launch that lacks only the addresses and the scales; or None, if TMA cannot follow an input's strides.
+
+    `sizes` has the shapes of Q, K, V and the output, and then their strides.
+    """
+    size, features = variant.dtype.itemsize, variant.features
+    q, k, v = (heads_first(sizes[index], sizes[4 + index], size) for index in range(3))
+    out = heads_first(sizes[3], sizes[7], variant.out_dtype.itemsize)
     if variant.dtype == FP8:
-        v_view, v_rows, v_columns = tensor_map.View(v_shape, strides[2], size), variant.head_dim, block_keys
-    else:
-        v_view, v_rows, v_columns = heads_first(v_shape, strides[2], size), block_keys, variant.head_dim
-    if not (q_view.addressable and k_view.addressable and v_view.addressable):
+        v = tensor_map.View(sizes[2], sizes[6], size)
+    if not all(view.addressable and has_whole_units(view.shape[3], size) for view in (q, k, v)):
         return None
 
-    (batch, queries, heads, head_dim), (_, keys, kv_heads, _) = q_shape, k_shape
-    cluster_size = choose_cluster_size(ceil_div(queries, TILE_ROWS), variant.causal)
-    row_tiles = ceil_div(queries, cluster_size * TILE_ROWS)
-    workers = min(resident_clusters(variant.program, device, cluster_size), batch * heads * row_tiles)
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    streams, row_tiles = heads // packing, count_tiles(queries * packing, ragged_sequences)
+    cluster_size = 1 if features.queued else choose_cluster_size(row_tiles, features.causal)
+    row_tiles = ceil_div(row_tiles, cluster_size)
+    workers = min(resident_clusters(variant.program, device, cluster_size), batch * streams * row_tiles)
     launch = Launch(variant.program, device, workers * cluster_size, cluster_size)
 
     params = launch.params
-    params.schedule = make_schedule(batch * heads, row_tiles, workers)
-    params.queries, params.keys, params.cluster_size = queries, keys, cluster_size
-    params.heads, params.heads_per_kv_head = heads, heads // kv_heads
-
-    out_view = heads_first(q_shape, strides[3], variant.out_dtype.itemsize)
+    params.schedule, params.cluster_size = make_schedule(batch * streams, row_tiles, workers), cluster_size
+    params.q_lengths, params.k_lengths = (
+        Lengths(None, tokens, ragged_sequences or batch) for tokens in (queries, keys)
+    )
+    params.heads, params.streams, params.streams_per_kv_head = heads, streams, streams // kv_heads
+    params.packing = Packing.of(packing)
+    params.q_units, params.out_units = head_dim * size // 16, out.shape[3] * out.element_bytes // 16
+    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * size)
+    params.v_alignment = column_alignment(keys, ragged_sequences)
     with on_device(device):
-        params.q = tensor_map.encode(q_view, GROUP_ROWS, head_dim)
-        params.k = tensor_map.encode(k_view, block_keys // cluster_size, head_dim)
-        params.v = tensor_map.encode(v_view, v_rows // cluster_size, v_columns)
-        params.out = tensor_map.encode(out_view, WARP_ROWS, head_dim)
-    launch.tensor_maps = [tensor_map.handle(storage) for storage in (params.q, params.k, params.v, params.out)]
+        _encode_maps(launch, variant, (q, k, v, out))
     return launch
 
 
-def _describe(tensor: torch.Tensor | None) -> PerHead:
-    if tensor is None:
-        return _ABSENT
-    return PerHead(tensor.data_ptr(), *(tensor.stride()[:2] if tensor.numel() > 1 else (0, 0)))
+def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:
+    (q, k, v, out), params, block_keys = views, launch.params, variant.tiling.block_keys
+    head_columns, value_columns = round_up(variant.head_dim, 64), round_up(variant.value_dim, 64)
+    v_rows, v_columns = (variant.value_dim, block_keys) if variant.dtype == FP8 else (block_keys, value_columns)
+    if variant.features.ragged:
+        params.k = tensor_map.encode_ragged(k, block_keys, head_columns, in_columns=False)
+        params.v = tensor_map.encode_ragged(v, v_rows, v_columns, in_columns=variant.dtype == FP8)
+    else:
+        params.k = tensor_map.encode(k, block_keys // params.cluster_size, head_columns)
+        params.v = tensor_map.encode(v, v_rows // params.cluster_size, v_columns)
+    maps = [params.k, params.v]
+    if not variant.features.gathers:
+        params.q = tensor_map.encode(q, GROUP_ROWS, head_columns)
+        params.out = tensor_map.encode(out, WARP_ROWS, value_columns)
+        maps += [params.q, params.out]
+    launch.tensor_maps = [tensor_map.handle(storage) for storage in maps]
+
+
+def _pass_features(params: Any, inputs: FeatureInputs) -> None:
+    params.softcap = inputs.softcap
+    if inputs.window:
+        params.window_left, params.window_right = inputs.window
+    if inputs.ragged:
+        params.q_lengths.offsets = inputs.ragged.q_offsets.data_ptr()
+        params.k_lengths.offsets = inputs.ragged.k_offsets.data_ptr()
+    if inputs.sinks is not None:
+        params.sinks = inputs.sinks.data_ptr()
+    if inputs.mask is not None:
+        params.mask = inputs.mask
+    for index, tensor in enumerate(inputs.captured):
+        setattr(params, f"captured{index}", Captured.of(tensor))
 
 
 def run_forward(
@@ -74,15 +119,36 @@ def run_forward(
     out: torch.Tensor,
     lse: torch.Tensor | None,
     scales: Scales,
+    inputs: FeatureInputs | None = None,
 ) -> None:
     """No tensor is empty, `out` is addressable, and an FP8 `v` is transposed."""
-    launch = _plan(variant, q.get_device(), q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), out.stride())
+    layout = (inputs.packing, inputs.ragged.sequences if inputs.ragged else 0) if inputs else (1, 0)
+    launch = _plan(
+        variant,
+        q.get_device(),
+        *layout,
+        q.shape,
+        k.shape,
+        v.shape,
+        out.shape,
+        q.stride(),
+        k.stride(),
+        v.stride(),
+        out.stride(),
+    )
     q_address, k_address, v_address = q.data_ptr(), k.data_ptr(), v.data_ptr()
     if launch is None or (q_address | k_address | v_address) % tensor_map.ALIGNMENT:
-        return run_forward(variant, addressable(q), addressable(k), addressable(v), out, lse, scales)
+        return run_forward(variant, addressable(q), addressable(k), addressable(v), out, lse, scales, inputs)
     params = launch.params
     params.lse = None if lse is None else lse.data_ptr()
     params.score_scale, params.out_scale = scales.score, scales.out
     if variant.dtype is FP8:
-        params.q_descale, params.k_descale, params.v_descale, params.v_means = map(_describe, scales[2:])
-    launch(q_address, k_address, v_address, out.data_ptr())
+        params.q_descale, params.k_descale, params.v_descale, params.v_means = map(PerHead.of, scales[2:])
+    if inputs:
+        _pass_features(params, inputs)
+        if variant.features.gathers:
+            params.q_rows, params.out_rows = Rows.of(q), Rows.of(out)
+        if variant.features.queued:
+            queue = run_plan(params, out) if inputs.ragged else out.new_zeros(1, dtype=torch.int32)
+            params.queue = queue.data_ptr()
+    launch(k_address, v_address, q_address, out.data_ptr())

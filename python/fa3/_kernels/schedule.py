@@ -1,4 +1,4 @@
-"""The few numbers from which hopper/tile_order.cuh derives every worker's tiles."""
+"""The few numbers from which hopper/tile_order.cuh and hopper/tile_queue.cuh derive every worker's tiles."""
 
 import ctypes
 
@@ -30,6 +30,11 @@ def choose_cluster_size(row_tiles: int, causal: bool) -> int:
     """
     long_enough = row_tiles >= (64 if causal else 32)
     return 2 if long_enough and (row_tiles % 2 == 0 or row_tiles > 256) else 1
+
+
+def section_keys(bytes_per_key: int) -> int:
+    """How many keys, over all heads, the tile queue works on at a time: those that L2 holds beside the rest."""
+    return 16 * 2**20 // bytes_per_key
 
 
 def make_schedule(heads: int, row_tiles: int, workers: int) -> Schedule:

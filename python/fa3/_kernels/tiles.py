@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from .common import round_up
+from .rows import TILE_ROWS
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -18,35 +21,71 @@ class Tiling:
     park_blocks: int = 0  # between moves of the output out of the FP8 accumulator; set by accuracy, to 1,536 keys
 
 
-# By bytes per element and head dim.
+# By bytes per element, and the largest head dims of Q and of V that it is for. The first entry that fits is taken.
 _TABLE = {
-    (2, 64): Tiling(192, 4, 64, deferred_keys=32, stages=3),
-    (2, 128): Tiling(128, 8, 128),
-    (2, 256): Tiling(64, 8, 128, narrow_keys=16),
-    (1, 64): Tiling(192, 2, 64, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=8),
-    (1, 128): Tiling(192, 4, 128, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=8),
-    (1, 256): Tiling(128, 0, 256, park_blocks=12),
+    (2, 64, 64): Tiling(192, 4, 64, deferred_keys=32, stages=3),
+    (2, 128, 128): Tiling(128, 8, 128),
+    (2, 192, 128): Tiling(128, 8, 64),
+    (2, 192, 192): Tiling(96, 8, 128, narrow_keys=32),
+    (2, 256, 256): Tiling(64, 8, 128, narrow_keys=16),
+    (1, 64, 64): Tiling(192, 2, 64, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=8),
+    (1, 128, 128): Tiling(192, 4, 128, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=8),
+    (1, 192, 128): Tiling(128, 6, 128, stages=3, mma_sum=True, emulated_eighths=2, park_blocks=12),
+    (1, 256, 256): Tiling(128, 0, 256, park_blocks=12),
 }
 
-# Where rows see few keys, smaller blocks waste less.
+# Where rows see few keys, smaller blocks waste less. They also leave registers for a score_mod.
 _SHORT_ROW_KEYS = 1024
-_FOR_SHORT_ROWS = {
-    (2, 64): Tiling(128, 4, 64, narrow_keys=128, deferred_keys=32, stages=4),
-    (1, 128): Tiling(128, 4, 128, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=12),
+_SMALL_BLOCKS = {
+    (2, 64, 64): Tiling(128, 4, 64, narrow_keys=128, deferred_keys=32, stages=4),
+    (1, 128, 128): Tiling(128, 4, 128, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=12),
 }
 
 # Head dim 256 is bound by the tensor cores, so a cheaper exponential gains it nothing.
-_FAST_SOFTMAX_EIGHTHS = {64: 8, 128: 6, 256: 0}
+_FAST_SOFTMAX_EIGHTHS = {64: 8, 128: 6, 192: 6, 256: 0}
 
-HEAD_DIMS = tuple(sorted({head_dim for _, head_dim in _TABLE}))
+HEAD_DIMS = (64, 128, 256)  # the usual ones
+MAX_HEAD_DIM = 256
+SHARED_LIMIT = 227 * 1024
+_BOOKKEEPING_BYTES = 1024  # barriers and published tiles
 
 
 def has_short_rows(keys: int, causal: bool) -> bool:
     return keys <= _SHORT_ROW_KEYS * (2 if causal else 1)
 
 
-def choose_tiling(element_bytes: int, head_dim: int, short_rows: bool = False, fast_softmax: bool = False) -> Tiling:
-    tiling = (_TABLE | _FOR_SHORT_ROWS if short_rows else _TABLE)[element_bytes, head_dim]
+def shared_bytes(tiling: Tiling, element_bytes: int, head_dim: int, value_dim: int) -> int:
+    q_and_k = (TILE_ROWS + tiling.stages * tiling.block_keys) * round_up(head_dim, 64)
+    value_columns = value_dim + 8 * tiling.mma_sum if element_bytes == 1 else round_up(value_dim, 64)
+    v = tiling.stages * round_up(tiling.block_keys * value_columns, 1024)
+    return (q_and_k + v) * element_bytes + TILE_ROWS * tiling.staged_columns * 2 + _BOOKKEEPING_BYTES
+
+
+def choose_tiling(
+    element_bytes: int,
+    head_dim: int,
+    value_dim: int,
+    small_blocks: bool = False,
+    fast_softmax: bool = False,
+    masked: bool = False,
+) -> Tiling:
+    entry = next(key for key in _TABLE if key[0] == element_bytes and head_dim <= key[1] and value_dim <= key[2])
+    tiling = (_TABLE | _SMALL_BLOCKS if small_blocks or masked else _TABLE)[entry]
     if fast_softmax:
-        return replace(tiling, emulated_eighths=_FAST_SOFTMAX_EIGHTHS[head_dim])
-    return tiling
+        tiling = replace(tiling, emulated_eighths=_FAST_SOFTMAX_EIGHTHS[entry[1]])
+    if masked:  # its bits come in groups of 128 keys, and a tile's first block may be any
+        keys = 128 if tiling.block_keys >= 128 else 64
+        parks = tiling.park_blocks * tiling.block_keys // keys
+        tiling = replace(tiling, block_keys=keys, narrow_keys=keys, park_blocks=parks)
+    return _fitted(tiling, element_bytes, head_dim, value_dim)
+
+
+def _fitted(tiling: Tiling, element_bytes: int, head_dim: int, value_dim: int) -> Tiling:
+    """An entry for smaller head dims than its own. Where there is room, all of the output has a buffer."""
+    steps = head_dim * element_bytes // 32
+    roomy = replace(
+        tiling, q_register_steps=min(tiling.q_register_steps, steps), staged_columns=round_up(value_dim, 64)
+    )
+    if shared_bytes(roomy, element_bytes, head_dim, value_dim) <= SHARED_LIMIT:
+        return roomy
+    return replace(tiling, q_register_steps=min(tiling.q_register_steps, steps - 1))

@@ -1,0 +1,64 @@
+// The order of tiles whose costs have no closed form. Workers claim them from a counter, the dearest first.
+#pragma once
+
+#include "hopper/scheduler.cuh"
+
+namespace fa3 {
+
+// One call's own memory, so streams and graph replays share nothing. hopper/plan.cuh fills it for a ragged batch; a
+// dense one has only the counter.
+struct QueueState {
+  uint32_t claimed, tiles;
+  struct {
+    uint32_t batch, first_tile;
+  } sequences[1];  // and the others after it, by falling length
+};
+
+template <class Traits, class Params>
+struct TileQueue {
+  Params const& params;
+
+  CUTE_DEVICE uint32_t size() const { return Traits::kRagged ? state().tiles : params.schedule.tiles; }
+
+  // A worker's first tile needs no claim. The whole warp takes part, here and in find().
+  static CUTE_DEVICE uint32_t first() { return blockIdx.x; }
+  CUTE_DEVICE uint32_t claim() const {
+    return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(&state().claimed, 1) : 0);
+  }
+
+  // False only if the offsets are bad.
+  CUTE_DEVICE bool find(uint32_t index, TilePlace& place) const {
+    if constexpr (Traits::kRagged) {
+      auto const* sequences = state().sequences;
+      int const rank =
+          last_at_most(index, params.q_lengths.sequences, [&](int at) { return sequences[at].first_tile; });
+      place.batch = sequences[rank].batch;
+      place.sequence = Sequence::of<true>(params, place.batch);
+      index -= sequences[rank].first_tile;
+      uint32_t const row_tiles = ceil_div(place.sequence.queries * params.packing.heads, uint32_t(Traits::kRows));
+      if (index >= row_tiles * params.streams) return false;
+      find_in_streams(index, params.streams, row_tiles, place);
+    } else {
+      place.sequence = Sequence::of<false>(params, 0);
+      find_in_streams(index, params.q_lengths.sequences * params.streams, params.schedule.row_tiles, place);
+      place.batch = place.stream / params.streams;
+      place.stream %= params.streams;
+    }
+    return true;
+  }
+
+ private:
+  CUTE_DEVICE QueueState& state() const { return *static_cast<QueueState*>(params.queue); }
+
+  // A section has as many streams as keep their keys in L2. Within it the last rows go first, so the cheap ones end it.
+  CUTE_DEVICE void find_in_streams(uint32_t index, uint32_t streams, uint32_t row_tiles, TilePlace& place) const {
+    uint32_t const kv_heads = ::max(params.section_keys / ::max(place.sequence.keys, 128), 1);
+    uint32_t const section = ::min(kv_heads * params.streams_per_kv_head, streams);
+    uint32_t const first = index / (section * row_tiles) * section, width = ::min(section, streams - first);
+    index -= first * row_tiles;
+    place.stream = first + index % width;
+    place.row_tile = row_tiles - 1 - index / width;
+  }
+};
+
+}  // namespace fa3

@@ -1,0 +1,91 @@
+"""What dense and ragged calls share once their inputs are checked: the outputs, and the choice of device."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ._checks import check_scale
+from ._cpu import attend_on_cpu
+from ._gpu import attend_on_gpu
+from ._kernels.common import is_addressable, output_dtype, round_up
+from ._kernels.forward import Scales
+from ._options import Options
+from ._transposed_v import TransposedV
+from ._validate import split_descale
+
+
+def gather_scales(softmax_scale: Any, descales: tuple[Any, Any, Any], k: torch.Tensor, sequences: int) -> Scales:
+    scale = k.shape[-1] ** -0.5 if softmax_scale is None else check_scale("softmax_scale", softmax_scale)
+    if descales[0] is None and descales[1] is None and descales[2] is None:
+        return Scales(scale)
+    (q_factor, q_tensor), (k_factor, k_tensor), (v_factor, v_tensor) = (
+        split_descale(f"{name}_descale", descale, k, sequences) for name, descale in zip("qkv", descales, strict=True)
+    )
+    score = check_scale("softmax_scale * q_descale * k_descale", scale * q_factor * k_factor)
+    return Scales(score, v_factor, q_tensor, k_tensor, v_tensor)
+
+
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor | TransposedV,
+    out: torch.Tensor | None,
+    scales: Scales,
+    options: Options,
+    fp8: bool,
+    fast_softmax: bool,
+    return_lse: bool,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    (batch, queries, heads, head_dim), value_dim = q.shape, v.shape[3]
+    captured = options.score_mod.tensors if options.score_mod else ()
+    if out is not None and _can_write_in_place(out, q, k, v, *captured):
+        target = out
+    elif value_dim == head_dim and value_dim % 8 == 0:  # the quickest way to allocate
+        target = torch.empty_like(q, dtype=output_dtype(q.dtype), memory_format=torch.contiguous_format)
+    else:
+        target = q.new_empty((batch, queries, heads, round_up(value_dim, 8)), dtype=output_dtype(q.dtype))
+    result = target if value_dim % 8 == 0 else target[..., :value_dim]
+    lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if return_lse else None
+
+    if q.numel() == 0 or k.numel() == 0 or (options.ragged and options.ragged.sequences == 0):
+        _fill_without_keys(target, lse, options)
+    elif q.is_cuda:
+        attend_on_gpu(q, k, v, target, lse, scales, options, fp8, fast_softmax)
+    else:
+        attend_on_cpu(q, k, v, result, lse, scales, options, fp8)
+    if out is None:
+        return (result if result is target else result.contiguous()), lse
+    torch.autograd.graph.increment_version(out)
+    return (out if result is out else out.copy_(result)), lse
+
+
+def _fill_without_keys(out: torch.Tensor, lse: torch.Tensor | None, options: Options) -> None:
+    out.zero_()
+    if lse is None:
+        return
+    lse[:] = -torch.inf if options.sinks is None else options.sinks[:, None]
+    if options.ragged:
+        tokens, offsets = torch.arange(lse.shape[2], device=lse.device), options.ragged.q_offsets
+        lse.masked_fill_((tokens < offsets[0]) | (tokens >= offsets[-1]), -torch.inf)
+
+
+@functools.lru_cache(maxsize=2048)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _address_range(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    return start, start + _span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def _can_write_in_place(out: torch.Tensor, *inputs: torch.Tensor | TransposedV) -> bool:
+    """False if TMA cannot address `out`, or if writing it might change an input that is still to be read."""
+    start, end = _address_range(out)
+    for tensor in inputs:
+        if not isinstance(tensor, TransposedV):
+            other_start, other_end = _address_range(tensor)
+            if start < other_end and other_start < end:
+                return False
+    return is_addressable(out)

@@ -1,0 +1,66 @@
+"""What a forward kernel is passed when it runs."""
+
+import ctypes
+import functools
+
+import torch
+
+from .._jit.tensor_map import TensorMap
+from .pack_mask import MaskBits
+from .rows import Lengths, Packing, Rows
+from .schedule import Schedule
+
+MAX_CAPTURED_DIMS = 4
+
+
+class PerHead(ctypes.Structure):
+    """Float32 data by (batch, head). A descale with null `data` is 1."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("batch_stride", ctypes.c_int64), ("head_stride", ctypes.c_int64))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor | None) -> "PerHead":
+        if tensor is None:
+            return _ABSENT
+        return cls(tensor.data_ptr(), *(tensor.stride()[:2] if tensor.numel() > 1 else (0, 0)))
+
+
+_ABSENT = PerHead()
+
+
+class Captured(ctypes.Structure):
+    """A tensor that a score_mod reads. Strides count bytes."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        *((f"stride{axis}", ctypes.c_int64) for axis in range(MAX_CAPTURED_DIMS)),
+        *((f"size{axis}", ctypes.c_int32) for axis in range(MAX_CAPTURED_DIMS)),
+    )
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Captured":
+        strides = [stride * tensor.itemsize for stride in tensor.stride()] + [0] * (MAX_CAPTURED_DIMS - tensor.ndim)
+        return cls(tensor.data_ptr(), *strides, *tensor.shape)
+
+
+_FIELDS = (
+    *((name, TensorMap) for name in ("q", "k", "v", "out")),
+    *((name, Rows) for name in ("q_rows", "out_rows")),  # in place of their maps, where rows are gathered
+    *((name, ctypes.c_void_p) for name in ("lse", "sinks", "queue")),
+    *((name, PerHead) for name in ("q_descale", "k_descale", "v_descale", "v_means")),
+    *((name, Lengths) for name in ("q_lengths", "k_lengths")),
+    ("mask", MaskBits),
+    ("schedule", Schedule),
+    ("packing", Packing),
+    *((name, ctypes.c_float) for name in ("score_scale", "out_scale", "softcap")),
+    *((name, ctypes.c_uint32) for name in ("heads", "streams", "streams_per_kv_head")),
+    *((name, ctypes.c_int32) for name in ("q_units", "out_units")),  # of 16 bytes in a row
+    *((name, ctypes.c_int32) for name in ("window_left", "window_right")),
+    *((name, ctypes.c_int32) for name in ("cluster_size", "section_keys", "v_alignment")),
+)
+
+
+@functools.cache
+def forward_params(captured_tensors: int) -> type[ctypes.Structure]:
+    captured = tuple((f"captured{index}", Captured) for index in range(captured_tensors))
+    return type("ForwardParams", (ctypes.Structure,), {"_fields_": _FIELDS + captured})

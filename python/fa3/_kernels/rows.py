@@ -1,0 +1,74 @@
+"""The structures through which csrc/cutlass_kernels/rows.cuh finds a row."""
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+
+from .common import ceil_div
+
+GROUP_ROWS = 64
+TILE_ROWS = 2 * GROUP_ROWS
+WARP_ROWS = 16
+_MOST_PACKED_ROWS = 2**30
+
+
+class Ragged(NamedTuple):
+    """The int32 offsets of a ragged batch. Its tensors are passed around as a dense batch of one."""
+
+    q_offsets: torch.Tensor
+    k_offsets: torch.Tensor
+    longest_keys: int  # a hint for the choice of kernel
+
+    @property
+    def sequences(self) -> int:
+        return self.q_offsets.shape[0] - 1
+
+
+class Rows(ctypes.Structure):
+    """A (batch, seq, head, dim) tensor that is accessed without TMA. Strides count bytes."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("batch_stride", ctypes.c_int64),
+        ("token_stride", ctypes.c_int64),
+        ("head_stride", ctypes.c_int64),
+    )
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Rows":
+        size, (batch, token, head, _) = tensor.itemsize, tensor.stride()
+        return cls(tensor.data_ptr(), batch * size if tensor.shape[0] > 1 else 0, token * size, head * size)
+
+
+class Lengths(ctypes.Structure):
+    """`tokens` is the size of the tensor's token axis. Only a ragged batch has `offsets`."""
+
+    _fields_ = (("offsets", ctypes.c_void_p), ("tokens", ctypes.c_int32), ("sequences", ctypes.c_int32))
+
+
+class Packing(ctypes.Structure):
+    """How many heads share a stream of rows, and the product and shift that divide a row under 2^31 by that."""
+
+    _fields_ = (("heads", ctypes.c_uint32), ("multiplier", ctypes.c_uint32), ("shift", ctypes.c_uint32))
+
+    @classmethod
+    def of(cls, heads: int) -> "Packing":
+        shift = 31 + (heads - 1).bit_length()
+        return cls(heads, ceil_div(2**shift, heads), shift)
+
+
+def count_tiles(rows: int, ragged_sequences: int) -> int:
+    """The tiles of one dense sequence, or the most that `find_tile` numbers in a ragged batch."""
+    return rows // TILE_ROWS + ragged_sequences if ragged_sequences else ceil_div(rows, TILE_ROWS)
+
+
+def choose_packing(queries: int, group: int, ragged: bool, windowed: bool, mask_by_head: bool) -> int:
+    """How many query heads to pack into the rows of a tile: a KV head's whole group, or one."""
+    if group == 1 or queries * group > _MOST_PACKED_ROWS:
+        return 1
+    if mask_by_head and queries > GROUP_ROWS:  # a tile would visit the blocks of all its heads
+        return 1
+    # A packed tile spans fewer tokens, and so fewer keys around a window.
+    fills_better = ceil_div(queries * group, TILE_ROWS) < 0.9 * group * ceil_div(queries, TILE_ROWS)
+    return group if ragged or windowed or fills_better else 1

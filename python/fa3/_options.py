@@ -1,0 +1,112 @@
+"""The options that decide which keys a query sees and what becomes of their scores, checked and in one form."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ._checks import MAX_LENGTH, check_flag, check_same_device, check_scale, check_tensor, is_integer
+from ._kernels.rows import Ragged, choose_packing
+from ._packed_mask import PackedMask, check_boolean_mask, mask_shape
+from ._score_mod.steps import Traced
+from ._score_mod.trace import trace
+
+NO_WINDOW = (-1, -1)
+_SOFTCAP_RANGE = (1e-12, 1e12)  # beyond these float32 cannot tell one cap from another, and its products would overflow
+
+
+class Options(NamedTuple):
+    causal: bool = False
+    window: tuple[int, int] | None = None  # in place of `causal`; MAX_LENGTH is unbounded
+    softcap: float = 0.0
+    sinks: torch.Tensor | None = None
+    mask: PackedMask | None = None
+    score_mod: Traced | None = None
+    ragged: Ragged | None = None
+
+    @property
+    def transforms_scores(self) -> bool:
+        """If so, shifting all of a row's scores changes its weights."""
+        return self.softcap > 0 or self.score_mod is not None
+
+    def packing(self, queries: int, group: int) -> int:
+        mask_by_head = self.mask is not None and self.mask._bits.shape[1] > 1
+        return choose_packing(queries, group, self.ragged is not None, self.window is not None, mask_by_head)
+
+
+FULL, CAUSAL = Options(), Options(causal=True)
+
+
+def check_options(
+    q: torch.Tensor,
+    scores_shape: tuple[int, int, int | None, int | None],
+    ragged: Ragged | None,
+    causal: Any,
+    window_size: Any,
+    softcap: Any,
+    sinks: Any,
+    mask: Any,
+    score_mod: Any,
+) -> Options:
+    """`scores_shape` is (batch, heads, seq_q, seq_k). A ragged batch has its longest lengths there, or None."""
+    check_flag("causal", causal)
+    unchanged = window_size is NO_WINDOW and type(softcap) is float and softcap == 0
+    if unchanged and sinks is None and mask is None and score_mod is None and ragged is None:
+        return CAUSAL if causal else FULL
+    causal, window = _check_window(window_size, causal, (None, None) if ragged else scores_shape[2:])
+    softcap = _check_softcap(softcap)
+    if sinks is not None:
+        _check_sinks(sinks, q)
+    if mask is not None:
+        _check_mask(mask, scores_shape, ragged is not None, q.device)
+    traced = None if score_mod is None else trace(score_mod, q.device)
+    # Only now that all is checked may anything be launched.
+    sinks = None if sinks is None else sinks.float().contiguous()
+    mask = PackedMask(mask) if isinstance(mask, torch.Tensor) else mask
+    return Options(causal, window, softcap, sinks, mask, traced, ragged)
+
+
+def _check_window(
+    window_size: Any, causal: bool, lengths: tuple[int | None, ...]
+) -> tuple[bool, tuple[int, int] | None]:
+    """A bound that hides nothing is dropped, so that the simpler kernel runs."""
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2 or not all(map(is_integer, window_size)):
+        raise TypeError(f"window_size must be two integers, (left, right), got {window_size!r}")
+    if min(window_size) < -1:
+        raise ValueError(f"window_size is {tuple(window_size)}, but each bound must be at least 0, or -1 for none")
+    left, right = (
+        int(bound) if 0 <= bound < (MAX_LENGTH if length is None else length - 1) else MAX_LENGTH
+        for bound, length in zip(window_size, reversed(lengths), strict=True)
+    )
+    right = 0 if causal else right
+    if left == MAX_LENGTH and right in (0, MAX_LENGTH):
+        return right == 0, None
+    return False, (left, right)
+
+
+def _check_softcap(softcap: Any) -> float:
+    cap = check_scale("softcap", softcap)
+    if cap < 0:
+        raise ValueError(f"softcap must be positive, or 0 for none, got {softcap}")
+    return cap and min(max(cap, _SOFTCAP_RANGE[0]), _SOFTCAP_RANGE[1])
+
+
+def _check_sinks(sinks: Any, q: torch.Tensor) -> None:
+    check_tensor("sinks", sinks)
+    if not sinks.dtype.is_floating_point:
+        raise TypeError(f"sinks has dtype {sinks.dtype}, but must have a floating-point one")
+    if sinks.shape != (q.shape[-2],):
+        raise ValueError(f"sinks has shape {tuple(sinks.shape)}, but must be (heads,) = ({q.shape[-2]},)")
+    check_same_device("sinks", sinks.device, q.device)
+
+
+def _check_mask(mask: Any, scores_shape: tuple[int | None, ...], ragged: bool, device: torch.device) -> None:
+    if not isinstance(mask, PackedMask):
+        check_boolean_mask(mask)
+    check_same_device("mask", mask.device, device)
+    for axis, (size, wanted) in enumerate(zip(mask_shape(mask), scores_shape, strict=True)):
+        covers = ragged and axis >= 2 and size >= (1 if wanted is None else wanted)
+        if size not in (1, wanted) and not covers:
+            sizes = ", ".join("longest" if size is None else str(size) for size in scores_shape)
+            raise ValueError(
+                f"mask has shape {tuple(mask.shape)}, but must broadcast to (batch, heads, seq_q, seq_k) = ({sizes})"
+            )

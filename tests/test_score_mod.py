@@ -1,0 +1,174 @@
+"""score_mod: what it may contain, and what it is refused."""
+
+import math
+
+import pytest
+import torch
+
+import fa3
+from fa3._score_mod.cpp import write_hook
+from fa3._score_mod.steps import OPERATIONS
+from fa3._score_mod.trace import trace
+from support import BF16, FP16, all_paths, both_widths, check, make_inputs, make_ragged
+
+
+def alibi(heads, device):
+    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device=device) / heads)
+    return lambda score, batch, head, q_index, kv_index: score - slopes[head] * (q_index - kv_index).abs()
+
+
+def relative_bias(heads, device):
+    table = torch.randn(heads, 129, device=device).bfloat16()
+    return lambda score, batch, head, q_index, kv_index: score + table[head, (kv_index - q_index).clamp(-64, 64) + 64]
+
+
+@all_paths
+@pytest.mark.parametrize("make", [alibi, relative_bias])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_examples(device, dtype, fp8, make, dim):
+    check(*make_inputs(device, dtype, queries=300, keys=2100, heads=4, dim=dim), score_mod=make(4, device), fp8=fp8)
+
+
+@both_widths
+def test_indices_are_those_of_the_sequence_and_the_query_head(device, dtype):
+    bias = torch.randn(3, 6, 140, 200, device=device)
+
+    def add_bias(score, batch, head, q_index, kv_index):
+        return score + bias[batch, head, q_index, kv_index]
+
+    sizes = {"heads": 6, "kv_heads": 2}
+    check(*make_ragged(device, dtype, [140, 2, 77], [9, 200, 131], **sizes), score_mod=add_bias)
+    check(*make_inputs(device, dtype, batch=3, queries=20, keys=200, **sizes), score_mod=add_bias)
+
+
+def test_the_order_is_scale_cap_hook_mask(device):
+    options = {"softcap": 1.5, "softmax_scale": -0.3, "mask": torch.rand(200, 200, device=device) < 0.5}
+    check(*make_inputs(device), causal=True, score_mod=lambda score, *_: 1 - 2 * score, **options)
+
+
+def maths(s, b, h, q, k):
+    x = s / 4
+    size = x.abs() + 0.5
+    smooth = torch.exp(-size) + x.exp2() + torch.expm1(x) + size.log() + size.log2() + size.log10() + size.log1p()
+    smooth += size.sqrt() + torch.rsqrt(size) + torch.sigmoid(x) + x.atan() + torch.erf(x) + size.reciprocal()
+    smooth += size**x + x**3 + torch.square(x) + 2**x + (-size) ** -1 + torch.nn.functional.relu(x)
+    return (smooth + torch.sin(k * 7.0) + (q - k).cos() + torch.minimum(x, -x) + x.clamp(min=-0.1, max=0.2)) / 4
+
+
+def integers(s, b, h, q, k):
+    d = q - k
+    whole = d // 7 % 3 + d % -5 + (d & 3) + (q | 1) % 2 + (q ^ k) % 2 + (~d >> 6) + (1 << h) + d.sign() + 2**h
+    whole += torch.div(d, -64, rounding_mode="floor") + torch.max(-d, h) // 100 + (d.long() * 2**33 > 0)
+    x = d / 4
+    rounded = x.floor() % 1.5 + (x.ceil() - x.round()) + (x.trunc() - x.int()) + x // 32.0
+    return s + (whole + rounded).to(s.dtype) / 4
+
+
+def conditions(s, b, h, q, k):
+    near = ((q - k <= 40) & (k - q < 9)) | (k == 0) | ((q > 150) ^ (k >= 100))
+    odd = torch.logical_xor(torch.logical_and(q % 2, k != 5), torch.logical_or(~near, torch.logical_not(h)))
+    s = s.where(odd, torch.ones_like(s) - s).masked_fill(q == 3, -math.inf)
+    return torch.where(near, s + odd.float(), torch.tensor(-math.inf))
+
+
+def buckets(s, b, h, q, k):
+    """As in T5: a distance of 16, 32 or 64 lies exactly on an edge."""
+    return s + (torch.log2((q - k).abs().clamp_min(8) / 8) * 2).long() % 3
+
+
+def only_a_bias(s, b, h, q, k):
+    return -k / 50
+
+
+def rounding_tanh(s, b, h, q, k):
+    return s + torch.tanh(s) / 16
+
+
+HOOKS = [maths, integers, conditions, buckets, only_a_bias, rounding_tanh]
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_operations_mean_what_they_do_in_pytorch(device, hook):
+    check(*make_inputs(device, FP16, dim=64), score_mod=hook)
+
+
+def test_every_operation_is_tested():
+    assert {step.op for hook in HOOKS for step in trace(hook, torch.device("cpu")).steps} >= set(OPERATIONS)
+
+
+def test_captured_tensors_of_every_kind(device):
+    documents = (torch.arange(200, device=device) // 60).to(torch.int16)
+    order, keep = torch.randperm(200, device=device), torch.rand(200, device=device) < 0.8
+    table, gain = torch.randn(200, 2, device=device).double().T, torch.tensor([0.7], device=device).half()
+
+    def hook(score, batch, head, q_index, kv_index):
+        score = gain * score + table[head, order[kv_index]] + table[-1, q_index - kv_index]
+        return torch.where((documents[q_index] == documents[kv_index]) & keep[kv_index], score, -math.inf)
+
+    check(*make_inputs(device), score_mod=hook)
+
+
+def test_indices_may_come_one_at_a_time():
+    hooks = (lambda s, b, h, q, k: TABLE[h][k], lambda s, b, h, q, k: TABLE[h, k])
+    assert len({trace(hook, TABLE.device).steps for hook in hooks}) == 1
+
+
+def test_an_index_out_of_range_reads_the_last_element(device):
+    inputs, table = make_inputs(device), torch.randn(50, device=device)
+    got = fa3.forward(*inputs, score_mod=lambda s, b, h, q, k: s + table[(k - 100) * 2**32 + k.long()] + table[k * 3])
+    want = check(*inputs, score_mod=lambda s, b, h, q, k: s + table[-1] + table[(k * 3).clamp(max=49)])[0]
+    assert torch.equal(got, want)
+
+
+def test_new_values_and_new_tensors_are_used_and_compile_nothing(device):
+    inputs, sources = make_inputs(device), set()
+
+    def hook(score, batch, head, q_index, kv_index):
+        return score + bias[kv_index]
+
+    for size in (200, 300):
+        bias = torch.randn(size, device=device)
+        for _ in range(2):
+            bias.normal_()
+            check(*inputs, score_mod=hook)
+            sources.add(write_hook(trace(hook, bias.device).steps))
+    assert len(sources) == 1
+
+
+@pytest.mark.gpu
+def test_a_graph_reads_captured_tensors_at_each_replay():
+    inputs, bias, graph = make_inputs("cuda"), torch.zeros(200, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = fa3.forward(*inputs, score_mod=lambda s, b, h, q, k: s + bias[k])
+    bias.normal_()
+    graph.replay()
+    assert torch.equal(out, check(*inputs, score_mod=lambda s, b, h, q, k: s + bias[k])[0])
+
+
+TABLE = torch.zeros(4, 8)
+REFUSED = [
+    (lambda s, b, h, q, k: torch.lgamma(s), NotImplementedError, "uses `lgamma`.*It supports.*tanh"),
+    (lambda s, b, h, q, k: s.softmax(-1), NotImplementedError, "uses `softmax`"),
+    (lambda s, b, h, q, k: s.add_(1), NotImplementedError, "uses `add_`"),
+    (lambda s, b, h, q, k: torch.add(s, q, alpha=2), NotImplementedError, "`add` with 2 arguments and `alpha`"),
+    (lambda s, b, h, q, k: s.max(0), NotImplementedError, "`max` with 2 arguments"),
+    (lambda s, b, h, q, k: s * s.shape[0], NotImplementedError, r"uses `\.shape`"),
+    (lambda s, b, h, q, k: s if q > k else 0, NotImplementedError, "`if`.*torch.where"),
+    (lambda s, b, h, q, k: math.exp(s), NotImplementedError, r"math\.exp\(s\).*torch's functions"),
+    (lambda s, b, h, q, k: s & 1, NotImplementedError, "bitwise_and on a float"),
+    (lambda s, b, h, q, k: s + TABLE[h], NotImplementedError, r"shape \(4, 8\) with 1 indices"),
+    (lambda s, b, h, q, k: s + TABLE[h, s], NotImplementedError, "an index of dtype torch.float32"),
+    (lambda s, b, h, q, k: s + TABLE[h, :], NotImplementedError, "slice"),
+    (lambda s, b, h, q, k: s + TABLE.to("meta")[h, k], ValueError, "a tensor in score_mod is on meta"),
+    (lambda s, b, h, q, k: s + TABLE[:0][h, k], ValueError, r"a tensor in score_mod has shape \(0, 8\)"),
+    (lambda s, b, h, q, k: s + TABLE.cfloat()[h, k], TypeError, "a tensor in score_mod has dtype"),
+    (lambda s, b, h, q, k: s + TABLE.clone().requires_grad_()[h, k], NotImplementedError, "requires a gradient"),
+    (lambda s, b, h, q, k: None, TypeError, "score_mod must return a score, got NoneType"),
+    (lambda s, q, k: s, TypeError, "score_mod must take the five arguments"),
+]
+
+
+@pytest.mark.parametrize(("hook", "kind", "message"), REFUSED, ids=[case[2] for case in REFUSED])
+def test_what_cannot_be_compiled_is_named(hook, kind, message):
+    with pytest.raises(kind, match=message):
+        fa3.forward(*make_inputs("cpu", BF16, queries=8), score_mod=hook)
