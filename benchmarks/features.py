@@ -43,7 +43,7 @@ def _flex_calls(case: Case, inputs: list[torch.Tensor]) -> Iterator[Call]:
     q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in inputs)
     blocks = create_block_mask(case.visible, None, None, case.length, case.length)
     torch.compiler.reset()
-    attend = functools.partial(
+    attend: Any = functools.partial(
         torch.compile(flex_attention, dynamic=False, fullgraph=True),
         score_mod=case.options.get("score_mod"),
         block_mask=blocks,

@@ -233,5 +233,5 @@ def lower(graph: fx.Graph, captured: dict[fx.Node, torch.Tensor], result: Any, d
             values[node] = lowering.call(spelling, node.op == "call_method", args, dict(kwargs))
     if not isinstance(result, fx.Node | int | float):
         raise TypeError(f"score_mod must return a score, got {type(result).__name__}")
-    lowering.emit("cast", torch.float32, lowering.scalar(values.get(result, result)))
+    lowering.emit("cast", torch.float32, lowering.scalar(fx.map_arg(result, values.__getitem__)))
     return Traced(tuple(lowering.steps), tuple(lowering.tensors))

@@ -124,7 +124,9 @@ def evaluate(traced: Traced, *inputs: torch.Tensor) -> torch.Tensor:
             value = _load(traced.tensors[step.detail[0]], operands)
         elif step.op == "cast":
             (value,) = operands
+        elif step.op == "where":
+            value = operands[1].where(operands[0], operands[2])
         else:
-            value = (torch.where if step.op == "where" else OPERATIONS[step.op].on_cpu)(*operands)
+            value = OPERATIONS[step.op].on_cpu(*operands)
         values.append(value.to(step.kind))
     return values[-1]
