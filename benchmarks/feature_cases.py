@@ -114,11 +114,18 @@ def _masks(device: str) -> list[Case]:
 
 def _hooks(device: str) -> list[Case]:
     slopes = torch.exp2(-torch.arange(1, 17, device=device) / 2)
+    biases = torch.randn(16, 257, generator=torch.Generator().manual_seed(0)).to(device)
 
     def alibi(score: Any, _batch: Any, head: Any, q_index: Any, kv_index: Any) -> Any:
         return score + slopes[head] * (kv_index - q_index)
 
-    return [Case("ALiBi, causal", ("flex",), _causal, {"causal": True, "score_mod": alibi})]
+    def relative_position(score: Any, _batch: Any, head: Any, q_index: Any, kv_index: Any) -> Any:
+        return score + biases[head, (kv_index - q_index).clamp(-128, 128) + 128]
+
+    hooks = {"ALiBi": alibi, "relative-position bias": relative_position}
+    return [
+        Case(f"{name}, causal", ("flex",), _causal, {"causal": True, "score_mod": hook}) for name, hook in hooks.items()
+    ]
 
 
 # Each takes the device of the tensors that its rules read.

@@ -1,4 +1,5 @@
-// Runs before attention over a ragged batch. Block 0 fills the tile queue; the others clear the tokens of no sequence.
+// Runs before attention that takes its tiles from a queue. Block 0 fills that; for a ragged batch, the others clear the
+// tokens of no sequence.
 #pragma once
 
 #include "csrc/cutlass_kernels/fragment.cuh"
@@ -50,7 +51,7 @@ CUTE_DEVICE void sort_sequences(Params const& params, QueueState& state) {
 }
 
 template <class Config, class Params>
-CUTE_DEVICE void fill_queue(Params const& params) {
+CUTE_DEVICE void list_sequences(Params const& params) {
   auto& state = *static_cast<QueueState*>(params.queue);
   sort_sequences<Config::kThreads>(params, state);
   uint32_t tiles = 0;
@@ -62,10 +63,7 @@ CUTE_DEVICE void fill_queue(Params const& params) {
     uint32_t const before = sum_before<Config::kThreads>(own, tiles);
     if (present) state.sequences[rank].first_tile = before;
   }
-  if (threadIdx.x == 0) {
-    state.claimed = 0;
-    state.tiles = ::min(tiles, params.most_tiles);  // only overlapping sequences have more
-  }
+  if (threadIdx.x == 0) state.tiles = ::min(tiles, params.most_tiles);  // only overlapping sequences have more
 }
 
 template <class Config, class Params>
@@ -89,7 +87,9 @@ CUTE_DEVICE void clear_unused_tokens(Params const& params) {
 template <class Config, class Params>
 CUTE_DEVICE void plan(Params const& params) {
   wait_for_previous_kernel();
-  blockIdx.x == 0 ? fill_queue<Config>(params) : clear_unused_tokens<Config>(params);
+  if (blockIdx.x > 0) return clear_unused_tokens<Config>(params);
+  if (threadIdx.x == 0) static_cast<QueueState*>(params.queue)->claimed = 0;
+  if (params.q_lengths.offsets != nullptr) list_sequences<Config>(params);
 }
 
 }  // namespace fa3

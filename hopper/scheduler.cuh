@@ -30,7 +30,7 @@ CUTE_DEVICE float const* for_head(PerHead const& source, int batch, int head) {
 
 template <class Traits, class Params>
 CUTE_DEVICE RowPlace place_in(WorkTile const& tile, Params const& params, int row) {
-  return place_of<Traits::kGathers>(params.packing, tile.head, tile.row + row);
+  return place_of<Traits::kPacked>(params.packing, tile.head, tile.row + row);
 }
 
 template <class Traits, class Params>
@@ -50,7 +50,7 @@ CUTE_DEVICE void describe_scales(WorkTile& tile, Params const& params, int strea
   };
   float q_descale;
   if constexpr (Traits::kQuantized) {  // the quantiser leaves a descale for each tile of each stream
-    uint32_t const token_rows = rows_per_token<Traits::kGathers>(params.packing);
+    uint32_t const token_rows = rows_per_token<Traits::kPacked>(params.packing);
     int q_tile = ::min(tile.row, int(tile.sequence.queries * token_rows) - 1) / Traits::kRows;
     if (Traits::kRagged) q_tile += first_unit(tile.sequence.q_start * token_rows, tile.batch, Traits::kRows);
     q_descale = for_head(params.q_descale, tile.batch, stream)[q_tile];
@@ -64,13 +64,13 @@ CUTE_DEVICE void describe_scales(WorkTile& tile, Params const& params, int strea
 template <class Traits, class Params>
 CUTE_DEVICE void describe_tile(WorkTile& tile, Params const& params, TilePlace const& place) {
   tile.batch = place.batch;
-  tile.head = place.stream * rows_per_token<Traits::kGathers>(params.packing);
+  tile.head = place.stream * rows_per_token<Traits::kPacked>(params.packing);
   tile.kv_head = uint32_t(place.stream) / params.streams_per_kv_head;
   tile.sequence = place.sequence;
   // The blocks of a cluster share their loads, so all visit the keys that any of them needs.
   int const cluster_rows = params.cluster_size * Traits::kRows, first_row = place.row_tile * cluster_rows;
   tile.row = first_row + block_rank_in_cluster() * Traits::kRows;
-  auto token = [&](int row) { return place_of<Traits::kGathers>(params.packing, 0, row).token; };
+  auto token = [&](int row) { return place_of<Traits::kPacked>(params.packing, 0, row).token; };
   BlockRange const range =
       mask_of<Traits>(tile, params)
           .template blocks<Traits::kKeyAlignment>(token(first_row), token(first_row + cluster_rows - 1));

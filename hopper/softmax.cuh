@@ -56,6 +56,9 @@ struct Softmax {
 
   CUTE_DEVICE bool outgrown_by(Peaks peaks) const { return peaks.value[0] >= limit[0] | peaks.value[1] >= limit[1]; }
 
+  // The opposite, but false for a NaN too.
+  CUTE_DEVICE bool holds(Peaks peaks) const { return peaks.value[0] < limit[0] & peaks.value[1] < limit[1]; }
+
   // Whether the scores have fallen so far below the top that e4m3 is losing their weights.
   CUTE_DEVICE bool left_behind(Peaks peaks) const {
     return fmaxf(top[0] - peaks.value[0], top[1] - peaks.value[1]) * gain > kOffset + 2.f;

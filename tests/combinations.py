@@ -1,5 +1,6 @@
 """Seeded calls with random sets of features. As a program it runs them, and bad offsets, for compute-sanitizer."""
 
+import itertools
 import random
 
 import torch
@@ -47,8 +48,10 @@ def run_bad_offsets(device):
     for dtype, fp8 in ((BF16, False), (FP8, False), (BF16, True)):
         q, k, v = (tensor.to(device) for tensor in make_ragged("cpu", dtype, [400], heads=6, kv_heads=2)[:3])
         for q_offsets, k_offsets in zip(offsets * 2, offsets + offsets[::-1], strict=True):
-            for options in ({}, {"mask": mask}):
-                fa3.forward_varlen(q, k, v, q_offsets, k_offsets, causal=True, fp8=fp8, return_lse=True, **options)
+            for heads, options in itertools.product((4, 6), ({}, {"mask": mask})):
+                fa3.forward_varlen(
+                    q[:, :heads], k, v, q_offsets, k_offsets, causal=True, fp8=fp8, return_lse=True, **options
+                )
 
 
 if __name__ == "__main__":

@@ -28,13 +28,13 @@ MODES = [
     (BF16, True, True, False),
 ]
 ALIBI = write_hook(trace(lambda score, _, head, q, k: score + torch.ones(4)[head] * (k - q), torch.device("cpu")).steps)
-RAGGED = Features(causal=True, ragged=True, gathers=True)
+RAGGED = Features(causal=True, ragged=True, packed=True)
 # (dtype, head dim, V's head dim, features, fp8)
 FEATURE_MODES = [
     (BF16, 128, 128, RAGGED),
     (FP8, 128, 128, RAGGED),
     (BF16, 72, 72, RAGGED, True),
-    (BF16, 64, 64, Features(windowed=True, gathers=True, sinks=True)),
+    (BF16, 64, 64, Features(windowed=True, packed=True, sinks=True)),
     (BF16, 256, 256, Features(windowed=True, softcap=True)),
     (BF16, 128, 128, Features(masked=True)),
     (FP8, 256, 256, RAGGED._replace(masked=True)),

@@ -14,12 +14,20 @@ WINDOWS = [(0, 0), (1, 0), (127, 0), (128, 128), (333, -1), (-1, 70), (1500, 3)]
 
 @all_paths
 @all_head_dims
-@pytest.mark.parametrize("heads", [2, 6], ids=["plain", "packed"])
+@pytest.mark.parametrize("heads", [2, 6, 8], ids=["plain", "gathered", "boxed"])
 def test_windows(device, dtype, fp8, dim, heads):
     for queries, keys in ((300, 1900), (450, 200)):
         inputs = make_inputs(device, dtype, queries=queries, keys=keys, heads=heads, kv_heads=2, dim=dim)
         for window in WINDOWS:
             check(*inputs, window_size=window, fp8=fp8)
+
+
+@pytest.mark.parametrize("scale", [-0.5, 3.0])
+def test_peaks_at_the_far_edge_of_a_window(device, scale):
+    q, k, v = make_inputs(device, queries=128, keys=600)
+    k[:, :300] *= 4
+    k[:, 172] = math.nan  # just outside the first row's window
+    check(q, k, v, window_size=(299, 0), softmax_scale=scale)
 
 
 def test_causal_closes_the_window_on_the_right(device):
@@ -85,7 +93,7 @@ def test_with_no_keys_the_lse_is_the_sink(device):
 @all_head_dims
 @both_masks
 def test_short_queries_with_packed_heads(device, dtype, fp8, dim, causal):
-    for queries, group in ((1, 8), (4, 7), (50, 3), (3, 129)):
+    for queries, group in ((1, 8), (4, 7), (50, 3), (3, 129), (37, 4), (5, 32), (2, 128)):
         inputs = make_inputs(device, dtype, batch=3, queries=queries, keys=700, heads=2 * group, kv_heads=2, dim=dim)
         check(*inputs, causal=causal, fp8=fp8)
 
@@ -131,7 +139,10 @@ def test_head_dims(device, dtype, fp8, dim, value_dim):
     out, _ = check(*inputs, causal=True, fp8=fp8)
     fresh = fa3.forward(*inputs, causal=True, fp8=fp8)
     assert fresh.is_contiguous() and torch.equal(fresh, out)
-    check(*make_ragged(device, dtype, [130, 9, 70], [2100, 40, 3], **sizes), causal=True, fp8=fp8)
+    for heads in (4, 6):
+        check(
+            *make_ragged(device, dtype, [130, 9, 70], [2100, 40, 3], **sizes | {"heads": heads}), causal=True, fp8=fp8
+        )
 
 
 @pytest.mark.gpu

@@ -128,9 +128,10 @@ def test_fa3_check_names_bad_offsets(device, monkeypatch, values, options, messa
 @pytest.mark.gpu
 @all_paths
 @pytest.mark.parametrize("most", [3, 90, 700])
-def test_many_sequences(dtype, fp8, most):
+@pytest.mark.parametrize("heads", [8, 12], ids=["boxed", "gathered"])
+def test_many_sequences(dtype, fp8, most, heads):
     lengths = random.Random(most).choices(range(most), k=min(30000 // most, 1100))
-    check(*make_ragged("cuda", dtype, lengths, heads=8, kv_heads=4), causal=True, fp8=fp8)
+    check(*make_ragged("cuda", dtype, lengths, heads=heads, kv_heads=4), causal=True, fp8=fp8)
 
 
 @pytest.mark.gpu

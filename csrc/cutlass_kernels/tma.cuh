@@ -57,4 +57,13 @@ CUTE_DEVICE void store_panel(TensorMap const& map, void const* from, TileOrigin 
                : "memory");
 }
 
+CUTE_DEVICE void store_panel(TensorMap const& map, void const* from, RaggedOrigin to, CacheHint hint) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5, %6}], [%1], %7;"
+      :
+      : "l"(&map), "r"(cast_smem_ptr_to_uint(from)), "r"(to.column), "r"(to.row), "r"(to.head), "r"(to.end),
+        "r"(kRaggedRewind), "l"(uint64_t(hint))
+      : "memory");
+}
+
 }  // namespace fa3

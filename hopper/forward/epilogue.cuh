@@ -1,7 +1,7 @@
 // Normalises and stores a warp's 16 rows. Warps do not wait for each other.
 #pragma once
 
-#include "csrc/cutlass_kernels/tma.cuh"
+#include "hopper/forward/rows_io.cuh"
 #include "hopper/forward/traits.cuh"
 
 namespace fa3 {
@@ -10,7 +10,9 @@ template <class Traits, class Params>
 struct Epilogue {
   using OutTile = typename Traits::OutTile;
   using RowSoftmax = typename Traits::RowSoftmax;
-  static constexpr int kPanelColumns = 64;
+  using Io = RowsIo<Traits, Params>;
+  using Panel = typename Io::Panel;
+  static constexpr int kPanelColumns = Io::kPanelColumns;
 
   Params const& params;
   typename Traits::Shared& shared;
@@ -41,7 +43,7 @@ struct Epilogue {
       }
       return pack_pair<typename Traits::Output>(pair.x, pair.y);
     });
-    Traits::kGathers ? scatter_rows(tile) : store_rows(tile);
+    Io{params}.store_output(tile, seat.row(), [&](int panel) -> Panel& { return staging(panel); });
     if (params.lse == nullptr) return;
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -60,13 +62,9 @@ struct Epilogue {
   }
 
   // Waits until the copy engine has read this warp's staging buffers.
-  CUTE_DEVICE void drain() const {
-    if (!Traits::kGathers) tma_store_wait<0>();
-  }
+  CUTE_DEVICE void drain() const { tma_store_wait<0>(); }
 
  private:
-  using Panel = SharedTile<16, 128>;
-
   CUTE_DEVICE RowPlace place(WorkTile const& tile, int row) const {
     return place_in<Traits>(tile, params, seat.row() + row);
   }
@@ -105,46 +103,6 @@ struct Epilogue {
       SM90_U32x4_STSM_N::copy(word(0, c), word(1, c), word(0, c + 2), word(1, c + 2),
                               staging(column / kPanelColumns).at(lane % 16, column % kPanelColumns / 8 + lane / 16));
     }
-  }
-
-  CUTE_DEVICE void store_rows(WorkTile const& tile) const {
-    TileOrigin to{tile.batch, tile.head, tile.row + seat.row(), 0};
-    tma_store_fence();
-    __syncwarp();
-    if (elect_one_sync()) {
-      CUTE_UNROLL
-      for (; to.column < Traits::kValueDim; to.column += kPanelColumns) {
-        store_panel(params.out, &staging(to.column / kPanelColumns), to, CacheHint::EVICT_FIRST);
-      }
-      tma_store_arrive();
-    }
-  }
-
-  // Eight lanes store a row of a panel.
-  CUTE_DEVICE void scatter_rows(WorkTile const& tile) const {
-    int const lane = lane_index(), unit = lane % 8;
-    Sequence const sequence = tile.sequence;
-    __syncwarp();
-    CUTE_UNROLL
-    for (int first_row = 0; first_row < 16; first_row += 4) {
-      int const row = first_row + lane / 8;
-      RowPlace const at = place(tile, row);
-      auto* to =
-          reinterpret_cast<uint4*>(row_address(params.out_rows, tile.batch, sequence.q_start + at.token, at.head));
-      int const units = at.token < sequence.queries ? params.out_units : 0;
-      CUTE_UNROLL
-      for (int panel = 0; panel * kPanelColumns < Traits::kValueDim; ++panel) {
-        store_streaming_if(8 * panel + unit < units, to + 8 * panel + unit,
-                           reinterpret_cast<uint4 const&>(staging(panel).at(row, unit)));
-      }
-    }
-  }
-
-  // As assembly, or each store would get a branch.
-  static CUTE_DEVICE void store_streaming_if(bool condition, uint4* to, uint4 value) {
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),
-        "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
   }
 };
 

@@ -18,8 +18,7 @@ struct ScoreGemm {
   CUTE_DEVICE void open_queries() {
     int const lane = lane_index();
     shared.q_ring[seat.group].wait(q_at);
-    if (Traits::kGathers && !Traits::kAllQInRegisters)
-      tma_store_fence();  // wgmma reads through the copy engine's proxy
+    if (Traits::kPacked && !Traits::kAllQInRegisters) tma_store_fence();  // wgmma reads through the copy engine's proxy
     CUTE_UNROLL
     for (int step = 0; step < Traits::kQRegisterSteps; ++step) {
       SM75_U32x4_LDSM_N::copy(shared.q[seat.group].at(16 * seat.warp + lane % 16, 2 * step + lane / 16), q(0, step),

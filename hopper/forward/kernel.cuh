@@ -8,19 +8,20 @@ namespace fa3 {
 
 template <class Traits, class Params>
 CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Shared& shared) {
+  RowsIo<Traits, Params> const io{params};
   if (threadIdx.x == 0) {
     shared.work_ring.init(Traits::kConsumerWarps + Producer<Traits, Params>::kLoaders);
-    for (auto& ring : shared.q_ring) ring.init(4, Traits::kGathers ? 32 : 1);
+    for (auto& ring : shared.q_ring) ring.init(4, io.q_writers());
     if (Traits::kMasked) shared.run_ring.init(2);
     if (Traits::kQueued) shared.blocks_loaded = 0;
     shared.k_ring.init(Traits::kGroups * params.cluster_size);
     shared.v_ring.init(Traits::kGroups * params.cluster_size);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
-    if (!Traits::kGathers) params.q.prefetch();
+    if (io.in_boxes()) params.q.prefetch();
     params.k.prefetch();
     params.v.prefetch();
-    if (!Traits::kGathers) params.out.prefetch();
+    if (io.in_boxes()) params.out.prefetch();
   }
   if constexpr (Traits::kMmaSum) {
     constexpr uint32_t ones = 0x38383838;

@@ -15,8 +15,7 @@ class Logits {
     if constexpr (!Traits::kMasked) {
       auto const mask = mask_of<Traits>(tile, params);
       int const first_key = key_of<Traits>(tile, 0);
-      bool const signs = !Traits::kTransforms && tile.scale.needs_sign();
-      plain_end = signs ? 0 : mask.whole_end(first_key, place(tile, 0).token);
+      plain_end = flips_signs(tile) ? 0 : mask.whole_end(first_key, place(tile, 0).token);
       if (Traits::kWindowed) plain_begin = mask.whole_begin(first_key, place(tile, 15).token);
     }
   }
@@ -46,6 +45,8 @@ class Logits {
       }
     }
   }
+
+  static CUTE_DEVICE bool flips_signs(WorkTile const& tile) { return !Traits::kTransforms && tile.scale.needs_sign(); }
 
   CUTE_DEVICE bool needs_mask(int block) const {
     if (Traits::kMasked) return visit.partial();

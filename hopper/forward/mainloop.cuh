@@ -76,7 +76,10 @@ class Consumer {
     score_gemm.release_queries_if_done(false, block == 0);
     // Parking empties the accumulator, which is the chance to follow scores that have fallen far below an earlier peak.
     bool const parks = output.parks_at(block), sinks = parks && any_lane(softmax.left_behind(peaks));
-    if (logits.mask_if_needed(scores, tile(), block) || sinks) peaks = softmax.exact_peaks(scores);
+    bool const masked = logits.mask_if_needed(scores, tile(), block);
+    // A window masks a block in every tile. That only lowers the peaks, so if they fitted before they still do.
+    bool const settled = Traits::kWindowed && !any_lane(logits.flips_signs(tile()) || !softmax.holds(peaks));
+    if ((masked && !settled) || sinks) peaks = softmax.exact_peaks(scores);
     bool const moves = sinks || any_lane(softmax.outgrown_by(peaks));
     Rescale const rescale = moves ? softmax.move_top(scores, peaks, sinks) : Rescale{1.f, 1.f};
     make_weights(scores, softmax, rescale);

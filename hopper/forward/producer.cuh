@@ -4,7 +4,7 @@
 
 #include "hopper/forward/kv_source.cuh"
 #include "hopper/forward/publisher.cuh"
-#include "hopper/forward/q_source.cuh"
+#include "hopper/forward/rows_io.cuh"
 
 namespace fa3 {
 
@@ -19,7 +19,7 @@ struct Producer {
     if (warp == 0) {
       Publisher<Traits, Params>(params, shared).run();
     } else if (warp == 1) {
-      if (Traits::kGathers || elect_one_sync()) run_q_loader();
+      if (Traits::kPacked || elect_one_sync()) run_q_loader();
     } else if (elect_one_sync()) {
       warp == 2 ? run_k_loader() : run_v_loader();
     }
@@ -28,15 +28,12 @@ struct Producer {
  private:
   CUTE_DEVICE void run_q_loader() {
     typename Traits::QRing::Position at;
-    for_each_tile<Traits::kGathers>([&](WorkTile const& tile) {
-#pragma unroll(Traits::kGathers ? 1 : Traits::kGroups)
+    for_each_tile<Traits::kPacked>([&](WorkTile const& tile) {
+#pragma unroll(Traits::kPacked ? 1 : Traits::kGroups)
       for (int group = 0; group < Traits::kGroups; ++group) {
         FullBarrier& full = shared.q_ring[group].acquire(at);
-        if constexpr (Traits::kGathers) {
-          gather_queries<Traits>(params, tile, group * Traits::kGroupRows, shared.q[group], full);
-        } else {
-          load_queries<Traits>(params, tile, group * Traits::kGroupRows, shared.q[group], full);
-        }
+        RowsIo<Traits, Params>{params}.load_queries(tile, group * Traits::kGroupRows, shared.q[group], full);
+        if (Traits::kPacked) __syncwarp();
       }
       at.advance();
     });

@@ -84,7 +84,7 @@ class Publisher {
       int const first_key = end - 32 * Traits::kKeys, key = first_key + lane_index() * Traits::kKeys;
       RowPlace const first{place_in<Traits>(tile(), params, 0).token, tile().head};
       RowPlace const last{place_in<Traits>(tile(), params, Traits::kRows - 1).token,
-                          int(tile().head + rows_per_token<Traits::kGathers>(params.packing) - 1)};
+                          int(tile().head + rows_per_token<Traits::kPacked>(params.packing) - 1)};
       auto const mask = mask_of<Traits>(tile(), params);
       bool const at_edge = key < mask.key_begin(last.token) || key + Traits::kKeys > mask.key_end(first.token);
       uint32_t const summary = key >= key_of<Traits>(tile(), 0) ? user.summary(tile().batch, first, last, key) : 0;

@@ -36,7 +36,7 @@ struct ForwardTraits : Config {
   // Where a window's blocks may start: FP8 V comes in runs of 16 keys, and a user's mask in whole blocks.
   static constexpr int kKeyAlignment = Config::kMasked ? kKeys : kFp8 ? 32 : 2;
   static_assert(Config::kQueued == (Config::kRagged || Config::kWindowed || Config::kMasked));
-  static_assert(Config::kGathers || !Config::kRagged);
+  static_assert(Config::kPacked || !Config::kRagged);
 
   static constexpr int kGroups = 2;  // consumer warpgroups
   static constexpr int kGroupRows = 64;

@@ -25,7 +25,7 @@ def describe(options: Options, packing: int) -> tuple[Features, FeatureInputs | 
         causal=causal,
         windowed=window is not None,
         ragged=ragged is not None,
-        gathers=ragged is not None or packing > 1,
+        packed=ragged is not None or packing > 1,
         softcap=softcap > 0,
         sinks=sinks is not None,
         masked=mask is not None,

@@ -61,8 +61,8 @@ def _feature_sets(names: list[str], causal: bool | None) -> Iterator[Features]:
     """Whether heads are packed, and whether a window hides anything, depends on the lengths."""
     ragged, windowed, softcap, sinks, masked = (name in names for name in FEATURES)
     masks = [(each, False) for each in (False, True) if causal in (None, each)] + [(False, True)] * windowed
-    for (is_causal, has_window), gathers in itertools.product(masks, {ragged, True}):
-        yield Features(is_causal, has_window, ragged, gathers, softcap, sinks, masked)
+    for (is_causal, has_window), packed in itertools.product(masks, {ragged, True}):
+        yield Features(is_causal, has_window, ragged, packed, softcap, sinks, masked)
 
 
 def programs_for(
@@ -76,8 +76,8 @@ def programs_for(
     if dtype == FP8:
         yield transpose_program(dims[1], features.ragged)
     elif fp8:
-        yield from quantize_programs(dtype, *dims, features.ragged, features.gathers)
-    if features.ragged:
+        yield from quantize_programs(dtype, *dims, features.ragged, features.packed)
+    if features.queued:
         yield plan_program()
     if features.masked:
         yield pack_mask_program()

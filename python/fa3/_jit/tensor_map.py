@@ -31,29 +31,30 @@ class View(NamedTuple):
         return self.strides[-1] == 1 and all(stride % ALIGNMENT == 0 for stride in self.byte_strides)
 
 
-def encode(view: View, tile_rows: int, tile_columns: int) -> ctypes.Array[ctypes.c_uint8]:
-    """A descriptor of one swizzled panel of a SharedTile, with a placeholder for the address."""
-    return _encode(view.shape, tuple(view.byte_strides), view.element_bytes, tile_rows, tile_columns)
+Box = tuple[int, int, int]  # heads, rows and columns of a SharedTile
 
 
-def encode_ragged(view: View, tile_rows: int, tile_columns: int, in_columns: bool) -> ctypes.Array[ctypes.c_uint8]:
-    """The same for a batch of one whose rows, or columns, are sequences end to end, and clipped at any of their ends.
+def encode(view: View, box: Box, ragged_axis: int | None = None) -> ctypes.Array[ctypes.c_uint8]:
+    """A descriptor of one swizzled panel of the tile, with a placeholder for the address.
 
-    That axis becomes very long, and a load takes its far end. One more axis adds the sequence's end, in rows or in 16
-    bytes of columns, and another takes the long axis off again by wrapping around the address space.
+    A batch of one may have sequences end to end along `ragged_axis`, to be clipped at any of their ends. That axis
+    becomes very long, and a copy takes its far end. One more axis adds the sequence's end (along columns, in units of
+    16 bytes), and another takes the long axis off again by wrapping around the address space.
     """
-    (_, heads, rows, columns), (_, head_stride, row_stride) = view.shape, view.byte_strides
-    inner = (rows, _RAGGED_EXTENT) if in_columns else (_RAGGED_EXTENT, columns)
-    step, end_stride = (view.element_bytes, ALIGNMENT) if in_columns else (row_stride, row_stride)
-    strides = ((2**64 - _RAGGED_EXTENT * step) // _RAGGED_REWIND, end_stride, head_stride, row_stride)
-    shape = (_RAGGED_REWIND + 1, _RAGGED_EXTENT + 1, heads, *inner)
-    return _encode(shape, strides, view.element_bytes, tile_rows, tile_columns)
+    shape, strides = list(view.shape), view.byte_strides
+    if ragged_axis is not None:
+        step = (*strides, view.element_bytes)[ragged_axis]
+        shape[ragged_axis] = _RAGGED_EXTENT
+        shape[:1] = _RAGGED_REWIND + 1, _RAGGED_EXTENT + 1
+        strides[:1] = (2**64 - _RAGGED_EXTENT * step) // _RAGGED_REWIND, ALIGNMENT if ragged_axis == 3 else step
+    return _encode(tuple(shape), tuple(strides), view.element_bytes, box)
 
 
 @functools.lru_cache(maxsize=1024)
 def _encode(
-    shape: tuple[int, ...], byte_strides: tuple[int, ...], element_bytes: int, tile_rows: int, tile_columns: int
+    shape: tuple[int, ...], byte_strides: tuple[int, ...], element_bytes: int, box: Box
 ) -> ctypes.Array[ctypes.c_uint8]:
+    tile_heads, tile_rows, tile_columns = box
     panel_bytes = 128 if tile_columns * element_bytes % 128 == 0 else 64
     types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
     encoded = checked(
@@ -63,7 +64,10 @@ def _encode(
             1 << 20,
             [driver.cuuint64_t(size) for size in reversed(shape)],
             [driver.cuuint64_t(stride) for stride in reversed(byte_strides)],
-            [driver.cuuint32_t(size) for size in (panel_bytes // element_bytes, tile_rows, 1, 1, 1)[: len(shape)]],
+            [
+                driver.cuuint32_t(size)
+                for size in (panel_bytes // element_bytes, tile_rows, tile_heads, 1, 1)[: len(shape)]
+            ],
             [driver.cuuint32_t(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles.CU_TENSOR_MAP_SWIZZLE_128B if panel_bytes == 128 else swizzles.CU_TENSOR_MAP_SWIZZLE_64B,

@@ -81,17 +81,27 @@ def _plan(variant: ForwardVariant, device: int, packing: int, ragged_sequences: 
 def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:
     (q, k, v, out), params, block_keys = views, launch.params, variant.tiling.block_keys
     head_columns, value_columns = round_up(variant.head_dim, 64), round_up(variant.value_dim, 64)
-    v_rows, v_columns = (variant.value_dim, block_keys) if variant.dtype == FP8 else (block_keys, value_columns)
-    if variant.features.ragged:
-        params.k = tensor_map.encode_ragged(k, block_keys, head_columns, in_columns=False)
-        params.v = tensor_map.encode_ragged(v, v_rows, v_columns, in_columns=variant.dtype == FP8)
+    features, packing, share = variant.features, params.packing.heads, params.cluster_size
+
+    def encode(view: tensor_map.View, box: tensor_map.Box, token_axis: int) -> Any:
+        return tensor_map.encode(view, box, token_axis if features.ragged else None)
+
+    def encode_rows(view: tensor_map.View, rows: int, columns: int) -> Any:
+        if not features.packed:
+            return encode(view, (1, rows, columns), 2)
+        return encode(
+            heads_first(*view), (ceil_div(rows, packing), min(rows, packing), columns), 1
+        )  # tokens first again
+
+    params.k = encode(k, (1, block_keys // share, head_columns), 2)
+    if variant.dtype == FP8:
+        params.v = encode(v, (1, variant.value_dim // share, block_keys), 3)
     else:
-        params.k = tensor_map.encode(k, block_keys // params.cluster_size, head_columns)
-        params.v = tensor_map.encode(v, v_rows // params.cluster_size, v_columns)
+        params.v = encode(v, (1, block_keys // share, value_columns), 2)
     maps = [params.k, params.v]
-    if not variant.features.gathers:
-        params.q = tensor_map.encode(q, GROUP_ROWS, head_columns)
-        params.out = tensor_map.encode(out, WARP_ROWS, value_columns)
+    params.in_boxes = packing & packing - 1 == 0
+    if params.in_boxes:
+        params.q, params.out = encode_rows(q, GROUP_ROWS, head_columns), encode_rows(out, WARP_ROWS, value_columns)
         maps += [params.q, params.out]
     launch.tensor_maps = [tensor_map.handle(storage) for storage in maps]
 
@@ -146,9 +156,8 @@ def run_forward(
         params.q_descale, params.k_descale, params.v_descale, params.v_means = map(PerHead.of, scales[2:])
     if inputs:
         _pass_features(params, inputs)
-        if variant.features.gathers:
+        if variant.features.packed:
             params.q_rows, params.out_rows = Rows.of(q), Rows.of(out)
         if variant.features.queued:
-            queue = run_plan(params, out) if inputs.ragged else out.new_zeros(1, dtype=torch.int32)
-            params.queue = queue.data_ptr()
+            _queue = run_plan(params, out)  # held until the launch
     launch(k_address, v_address, q_address, out.data_ptr())

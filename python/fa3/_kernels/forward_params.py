@@ -45,7 +45,7 @@ class Captured(ctypes.Structure):
 
 _FIELDS = (
     *((name, TensorMap) for name in ("q", "k", "v", "out")),
-    *((name, Rows) for name in ("q_rows", "out_rows")),  # in place of their maps, where rows are gathered
+    *((name, Rows) for name in ("q_rows", "out_rows")),  # in place of their maps, unless `in_boxes`
     *((name, ctypes.c_void_p) for name in ("lse", "sinks", "queue")),
     *((name, PerHead) for name in ("q_descale", "k_descale", "v_descale", "v_means")),
     *((name, Lengths) for name in ("q_lengths", "k_lengths")),
@@ -56,7 +56,7 @@ _FIELDS = (
     *((name, ctypes.c_uint32) for name in ("heads", "streams", "streams_per_kv_head")),
     *((name, ctypes.c_int32) for name in ("q_units", "out_units")),  # of 16 bytes in a row
     *((name, ctypes.c_int32) for name in ("window_left", "window_right")),
-    *((name, ctypes.c_int32) for name in ("cluster_size", "section_keys", "v_alignment")),
+    *((name, ctypes.c_int32) for name in ("cluster_size", "in_boxes", "section_keys", "v_alignment")),
 )
 
 

@@ -27,7 +27,7 @@ class Features(NamedTuple):
     causal: bool = False
     windowed: bool = False  # which covers causal
     ragged: bool = False
-    gathers: bool = False  # rows of Q and of the output, which packed heads and ragged batches need
+    packed: bool = False  # several heads may share the rows of a tile; always, in a ragged batch
     softcap: bool = False
     sinks: bool = False
     masked: bool = False
@@ -57,7 +57,7 @@ class ForwardVariant:
     def title(self) -> str:
         kind = f"{DTYPE_NAMES[self.out_dtype]}-to-fp8" if self.quantized else DTYPE_NAMES[self.dtype]
         flags = self.features._asdict() | {"fast_softmax": self.fast_softmax}
-        flags["packed"] = flags.pop("gathers") and not self.features.ragged
+        flags["packed"] &= not self.features.ragged
         options = "".join(f" {name.replace('_', '-')}" for name, present in flags.items() if present)
         dims = self.head_dim if self.head_dim == self.value_dim else f"{self.head_dim}/{self.value_dim}"
         return f"{kind}{options} attention for head dim {dims}"
@@ -114,6 +114,8 @@ def choose_variant(
     value_dim = round_up(value_dim, step)
     small_blocks = short_rows or features.score_mod is not None
     tiling = choose_tiling(dtype.itemsize, head_dim, value_dim, small_blocks, fast_softmax, features.masked)
+    if features.packed and (dtype.itemsize, tiling.block_keys, tiling.narrow_keys) == (2, 128, 64):
+        tiling = dataclasses.replace(tiling, narrow_keys=32)  # a packed tile spans few tokens
     if features.score_mod and features.score_mod.heavy and tiling.staged_columns >= value_dim:
         tiling = dataclasses.replace(tiling, q_register_steps=0)
     fast_softmax = fast_softmax and tiling.emulated_eighths > 0

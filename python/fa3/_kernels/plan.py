@@ -32,21 +32,23 @@ _COPIED = [field[0] for field in PlanParams._fields_[:-1]]
 @functools.cache
 def plan_program() -> Program:
     options = {"tile_rows": TILE_ROWS}
-    return make_program("the planner of ragged batches", "hopper/plan.cuh", "plan", PlanParams, options, threads=256)
+    return make_program("the tile planner", "hopper/plan.cuh", "plan", PlanParams, options, threads=256)
 
 
 @cache_per_thread
-def _launch(device: int) -> Launch:
-    return Launch(plan_program(), device, 1 + _CLEARING_BLOCKS)
+def _launch(device: int, ragged: bool) -> Launch:
+    return Launch(plan_program(), device, 1 + _CLEARING_BLOCKS * ragged)
 
 
 def run_plan(attention: Any, like: torch.Tensor) -> torch.Tensor:
-    """Gives the parameters of a ragged attention launch their tile queue, and returns its memory."""
-    queue = like.new_empty(2 + 2 * attention.q_lengths.sequences, dtype=torch.int32)
-    attention.queue = queue.data_ptr()
-    launch = _launch(like.get_device())
-    for name in _COPIED:
-        setattr(launch.params, name, getattr(attention, name))
-    launch.params.most_tiles = attention.schedule.tiles
+    """Gives the parameters of an attention launch their tile queue, and returns its memory."""
+    ragged = attention.q_lengths.offsets is not None
+    queue = like.new_empty(2 + 2 * attention.q_lengths.sequences * ragged, dtype=torch.int32)
+    launch = _launch(like.get_device(), ragged)
+    attention.queue = launch.params.queue = queue.data_ptr()
+    if ragged:
+        for name in _COPIED:
+            setattr(launch.params, name, getattr(attention, name))
+        launch.params.most_tiles = attention.schedule.tiles
     launch()
     return queue

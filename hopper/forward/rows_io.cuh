@@ -1,0 +1,109 @@
+// Moves rows of Q into shared memory, and rows of the output out of it.
+//
+// A TMA box describes the rows unless heads are packed in a number that is no power of two. Then the whole warp copies
+// them, 16 bytes at a time.
+#pragma once
+
+#include "csrc/cutlass_kernels/tma.cuh"
+#include "hopper/scheduler.cuh"
+
+namespace fa3 {
+
+template <class Traits, class Params>
+struct RowsIo {
+  using QTile = typename Traits::QTile;
+  using Panel = SharedTile<16, 128>;
+  static constexpr int kPanelColumns = 64, kPanels = ceil_div(Traits::kValueDim, kPanelColumns);
+
+  Params const& params;
+
+  CUTE_DEVICE bool in_boxes() const { return !Traits::kPacked || params.in_boxes; }
+  CUTE_DEVICE int q_writers() const { return in_boxes() ? 1 : 32; }
+
+  // With packed heads the whole warp calls this, and otherwise one thread.
+  CUTE_DEVICE void load_queries(WorkTile const& tile, int first_row, QTile& to, FullBarrier& full) const {
+    if (!in_boxes()) return gather(tile, first_row, to, full);
+    if (Traits::kPacked && !elect_one_sync()) return;
+    load_tile<typename Traits::Element, Traits::kGroupRows>(params.q, origin(tile, first_row), to, full,
+                                                            CacheHint::EVICT_FIRST);
+  }
+
+  // Stores the 16 rows that this warp has written to `staging(panel)`.
+  template <class Staging>
+  CUTE_DEVICE void store_output(WorkTile const& tile, int first_row, Staging staging) const {
+    if (!in_boxes()) return scatter(tile, first_row, staging);
+    auto to = origin(tile, first_row);
+    tma_store_fence();
+    __syncwarp();
+    if (elect_one_sync()) {
+      CUTE_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel, to.column += kPanelColumns) {
+        store_panel(params.out, &staging(panel), to, CacheHint::EVICT_FIRST);
+      }
+      tma_store_arrive();
+    }
+  }
+
+ private:
+  // A packed map has its heads as rows, and its tokens where heads would be.
+  CUTE_DEVICE auto origin(WorkTile const& tile, int row) const {
+    RowPlace const at = place_in<Traits>(tile, params, row);
+    if constexpr (Traits::kRagged) {
+      Sequence const& sequence = tile.sequence;
+      return RaggedOrigin{sequence.q_start + sequence.queries, kRaggedExtent - sequence.queries + at.token, at.head, 0};
+    } else {
+      return Traits::kPacked ? TileOrigin{tile.batch, at.token, at.head, 0}
+                             : TileOrigin{tile.batch, at.head, at.token, 0};
+    }
+  }
+
+  // Rows past the end repeat the last token.
+  CUTE_DEVICE void gather(WorkTile const& tile, int first_row, QTile& to, FullBarrier& full) const {
+    constexpr int units = 2 * Traits::kScoreSteps, row_lanes = units % 8 == 0 ? 8 : units % 4 == 0 ? 4 : 2;
+    int const lane = lane_index(), first_unit = lane % row_lanes;
+    CUTE_NO_UNROLL
+    for (int row = lane / row_lanes; row < Traits::kGroupRows; row += 32 / row_lanes) {
+      RowPlace const place = place_in<Traits>(tile, params, first_row + row);
+      int const token = tile.sequence.q_start + ::min(place.token, tile.sequence.queries - 1);
+      char const* from = row_address(params.q_rows, tile.batch, token, place.head);
+      CUTE_UNROLL
+      for (int step = 0; step < units; step += row_lanes) {
+        int const unit = first_unit + step;
+        bool const present = step + row_lanes < units || unit < params.q_units;  // only the last unit can be padding
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cast_smem_ptr_to_uint(&to.at(row, unit))),
+                     "l"(from + 16 * (present ? unit : 0)), "r"(present ? 16 : 0));
+      }
+    }
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
+  }
+
+  // Eight lanes store a row of a panel.
+  template <class Staging>
+  CUTE_DEVICE void scatter(WorkTile const& tile, int first_row, Staging staging) const {
+    int const lane = lane_index(), unit = lane % 8;
+    Sequence const sequence = tile.sequence;
+    __syncwarp();
+    CUTE_UNROLL
+    for (int pass = 0; pass < 4; ++pass) {
+      int const row = 4 * pass + lane / 8;
+      RowPlace const at = place_in<Traits>(tile, params, first_row + row);
+      auto* to =
+          reinterpret_cast<uint4*>(row_address(params.out_rows, tile.batch, sequence.q_start + at.token, at.head));
+      int const units = at.token < sequence.queries ? params.out_units : 0;
+      CUTE_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        store_streaming_if(8 * panel + unit < units, to + 8 * panel + unit,
+                           reinterpret_cast<uint4 const&>(staging(panel).at(row, unit)));
+      }
+    }
+  }
+
+  // As assembly, or each store would get a branch.
+  static CUTE_DEVICE void store_streaming_if(bool condition, uint4* to, uint4 value) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),
+        "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+  }
+};
+
+}  // namespace fa3
