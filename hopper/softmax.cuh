@@ -64,13 +64,13 @@ struct Softmax {
     return fmaxf(top[0] - peaks.value[0], top[1] - peaks.value[1]) * gain > kOffset + 2.f;
   }
 
-  // Raises the top to the peaks, or with `may_sink` also lowers it to them, which takes exact ones.
+  // Raises the top to the peaks, or with `may_lower` also lowers it to them, which takes exact ones.
   template <class Scores>
-  CUTE_DEVICE Rescale move_top(Scores& scores, Peaks peaks, bool may_sink) {
+  CUTE_DEVICE Rescale move_top(Scores& scores, Peaks peaks, bool may_lower) {
     Rescale rescale;
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      float const next = row_maximum(peaks.value[r], may_sink ? lowest_top(r) : top[r]);
+      float const next = row_maximum(peaks.value[r], may_lower ? lowest_top(r) : top[r]);
       rescale.factor[r] = exp2_approx((top[r] - next) * gain);
       top[r] = next;
       sum[r] *= rescale.factor[r];
@@ -109,7 +109,7 @@ struct Softmax {
     return reduce_row(fmaxf(peak, floor), [](float a, float b) { return fmaxf(a, b); });
   }
 
-  // The top sinks only while the sum stays near 2^18, so nothing can overflow; what is lost below that cannot matter.
+  // The top falls only while the sum stays near 2^18, so nothing can overflow; what is lost below that cannot matter.
   CUTE_DEVICE float lowest_top(int r) const {
     return top[r] - __fdividef(fminf(fmaxf(18.f - __log2f(sum[r]), 0.f), 12.f), gain);
   }

@@ -9,7 +9,7 @@ import fa3
 from fa3._kernels.rows import Packing, choose_packing
 from support import BF16, FP8, FP16, all_head_dims, all_paths, both_masks, both_widths, check, make_inputs, make_ragged
 
-WINDOWS = [(0, 0), (1, 0), (127, 0), (128, 128), (333, -1), (-1, 70), (1500, 3)]
+WINDOWS = [(0, 0), (1, 0), (127, 0), (128, 128), (333, -1), (-1, 70), (1500, 3), (1024, 0)]
 
 
 @all_paths
@@ -20,6 +20,14 @@ def test_windows(device, dtype, fp8, dim, heads):
         inputs = make_inputs(device, dtype, queries=queries, keys=keys, heads=heads, kv_heads=2, dim=dim)
         for window in WINDOWS:
             check(*inputs, window_size=window, fp8=fp8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (192, 128)])
+def test_windows_over_many_tiles(dim, value_dim):
+    inputs = make_inputs("cuda", batch=3, queries=2000, heads=9, dim=dim, value_dim=value_dim, data="spiky")
+    for window in ((128, 0), (256, 64), (20, 0)):
+        check(*inputs, window_size=window)
 
 
 @pytest.mark.parametrize("scale", [-0.5, 3.0])

@@ -108,6 +108,13 @@ def test_captured_tensors_of_every_kind(device):
     check(*make_inputs(device), score_mod=hook)
 
 
+def test_hiding_keys_with_the_lowest_float(device):
+    def hook(score, batch, head, q_index, kv_index):
+        return torch.where(q_index >= kv_index, score, torch.finfo(score.dtype).min)
+
+    check(*make_inputs(device, queries=700), score_mod=hook)
+
+
 def test_indices_may_come_one_at_a_time():
     hooks = (lambda s, b, h, q, k: TABLE[h][k], lambda s, b, h, q, k: TABLE[h, k])
     assert len({trace(hook, TABLE.device).steps for hook in hooks}) == 1

@@ -49,6 +49,10 @@ def test_no_sequences_and_no_queries(device):
     q, k, v, offsets, _ = make_ragged(device, BF16, [5])
     out, lse = fa3.forward_varlen(q, k, v, offsets[:1], offsets[:1], return_lse=True)
     assert (out == 0).all() and (lse == -math.inf).all()
+    no_mask = offsets.new_ones((0, 0), dtype=torch.bool)
+    assert (
+        fa3.forward_varlen(q, k, v, offsets * 0, offsets * 0, max_seqlen_q=0, max_seqlen_k=0, mask=no_mask) == 0
+    ).all()
     assert fa3.forward_varlen(q[:0], k, v, offsets * 0, offsets).shape == (0, 2, 128)
 
 

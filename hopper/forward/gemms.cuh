@@ -28,7 +28,7 @@ struct ScoreGemm {
 
   CUTE_DEVICE void wait_for_keys() const { shared.k_ring.wait(k_at); }
 
-  template <class Scores>
+  template <int FirstKey = 0, class Scores>
   CUTE_DEVICE void issue(Scores& scores) {
     using Mma = Wgmma<typename Traits::Element, 4 * kColumnsPerThread<Scores>, false>;
     // Always the group's own tile; but if the compiler knew, it would keep all its descriptors in registers, and spill.
@@ -36,7 +36,7 @@ struct ScoreGemm {
     warpgroup_arrive();
     CUTE_UNROLL
     for (int step = 0; step < Traits::kScoreSteps; ++step) {
-      uint64_t const keys = shared.k[k_at.stage].descriptor(0, 2 * step);
+      uint64_t const keys = shared.k[k_at.stage].descriptor(FirstKey, 2 * step);
       auto multiply = [&](auto queries) {
         step == 0 ? Mma::assign(scores.data(), queries, keys) : Mma::add(scores.data(), queries, keys, true);
       };
@@ -63,6 +63,9 @@ struct ScoreGemm {
   }
 };
 
+// The keys of a block that can have a weight.
+enum class Part { kWhole, kLowerHalf, kUpperHalf };
+
 // values += weights V
 template <class Traits>
 struct ValueGemm {
@@ -74,15 +77,18 @@ struct ValueGemm {
 
   CUTE_DEVICE void wait_for_values() const { shared.v_ring.wait(at); }
 
+  template <Part Keys>
   CUTE_DEVICE void issue(Operand<Traits::kValueSteps>& weights, typename Traits::Values& values, bool keep) {
+    constexpr int first = Keys == Part::kUpperHalf ? Traits::kValueSteps / 2 : 0;
+    constexpr int end = Keys == Part::kLowerHalf ? Traits::kValueSteps / 2 : Traits::kValueSteps;
     fence_registers(weights);
     fence_registers(values);
     warpgroup_arrive();
     auto const& tile = shared.v[at.stage];
     CUTE_UNROLL
-    for (int step = 0; step < Traits::kValueSteps; ++step) {
+    for (int step = first; step < end; ++step) {
       uint64_t const part = Traits::kFp8 ? tile.descriptor(0, 2 * step) : tile.descriptor(16 * step, 0);
-      Mma::add(values.data(), &weights(0, step), part, keep || step > 0);
+      Mma::add(values.data(), &weights(0, step), part, keep || step > first);
     }
     warpgroup_commit_batch();
   }

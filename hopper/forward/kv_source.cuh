@@ -46,7 +46,9 @@ struct KvSource {
 
   template <int Rows, class Origin, class Tile>
   CUTE_DEVICE void load(TensorMap const& map, Origin from, Tile& to, FullBarrier& full) const {
-    load_tile<Storage, Rows>(map, from, to, full, CacheHint::EVICT_LAST, params.cluster_size);
+    // A window soon moves past a key for good.
+    CacheHint const hint = Traits::kWindowed ? CacheHint::EVICT_NORMAL : CacheHint::EVICT_LAST;
+    load_tile<Storage, Rows>(map, from, to, full, hint, params.cluster_size);
   }
 };
 

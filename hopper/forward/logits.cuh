@@ -35,13 +35,13 @@ class Logits {
     }
   }
 
-  template <class Scores>
+  template <int FirstKey = 0, class Scores>
   CUTE_DEVICE void transform(Scores& scores, WorkTile const& tile, int block) const {
     if constexpr (Traits::kTransforms) {
       CUTE_UNROLL
       for (int r = 0; r < 2; ++r) {
         transform_row<Traits>(params, scores, r, tile.scale.factor, tile.batch, place(tile, fragment_row(r)),
-                              key(tile, block));
+                              key(tile, block) + FirstKey);
       }
     }
   }
@@ -53,14 +53,15 @@ class Logits {
     return block >= plain_end || (Traits::kWindowed && block < plain_begin);
   }
 
-  template <class Scores>
+  template <int FirstKey = 0, class Scores>
   CUTE_DEVICE bool mask_if_needed(Scores& scores, WorkTile const& tile, int block) const {
     if (!any_lane(needs_mask(block))) return false;
     if (!Traits::kTransforms) tile.scale.apply_sign(scores);
     auto const mask = mask_of<Traits>(tile, params);
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      mask.apply(scores, r, place(tile, fragment_row(r)).token, key(tile, block), Traits::kMasked ? ~visible[r] : 0);
+      mask.apply(scores, r, place(tile, fragment_row(r)).token, key(tile, block) + FirstKey,
+                 Traits::kMasked ? ~visible[r] : 0);
     }
     return true;
   }
@@ -69,6 +70,12 @@ class Logits {
   CUTE_DEVICE bool reaches_past(int keys, WorkTile const& tile, int block) const {
     int const last_token = place_in<Traits>(tile, params, (seat.group + 1) * Traits::kGroupRows - 1).token;
     return any_lane(mask_of<Traits>(tile, params).key_end(last_token) > key(tile, block) + keys);
+  }
+
+  // Whether this warpgroup's rows see none of the tile's first `keys`.
+  CUTE_DEVICE bool starts_after(int keys, WorkTile const& tile) const {
+    int const first_token = place_in<Traits>(tile, params, seat.group * Traits::kGroupRows).token;
+    return any_lane(mask_of<Traits>(tile, params).key_begin(first_token) >= key(tile, 0) + keys);
   }
 
  private:

@@ -31,7 +31,9 @@ class Consumer {
     very_first_step();
     while (true) {
       output.start(block + 1);
-      while (block > 0) run_steps();
+      int const narrow_steps = Traits::kHalvesEdges && block > 0 && logits.starts_after(kHalfKeys, tile());
+      while (block > narrow_steps) run_steps(narrow_steps);
+      if (narrow_steps > 0) narrow_last_step();
       epilogue.prefetch(tile());
       WorkPosition const done_at = work_at;
       RowSoftmax done = softmax;
@@ -47,15 +49,16 @@ class Consumer {
   using RowSoftmax = typename Traits::RowSoftmax;
   using WorkPosition = typename Traits::WorkRing::Position;
   using Scores = Accumulator<Traits::kKeys>;
+  static constexpr int kHalfKeys = Traits::kKeys / 2;
 
   // The usual steps make a tight loop. The first unusual one leaves it, and is the last of the run.
-  CUTE_DEVICE void run_steps() {
+  CUTE_DEVICE void run_steps(int last_block) {
     Scores scores;
     Peaks peaks;
     CUTE_NO_UNROLL
     while (true) {
       --block;
-      issue_both(scores, softmax);
+      issue_both<Part::kLowerHalf>(scores, softmax);
       if constexpr (Traits::kTransforms) {
         finish_scores<1>(scores);
         peaks = softmax.negative_limit ? softmax.exact_peaks(scores) : softmax.quick_peaks(scores);
@@ -71,20 +74,38 @@ class Consumer {
                    output.parks_at(block)))
         break;
       make_weights(scores, softmax);
-      if (block == 0) return;
+      if (block == last_block) return;
     }
     score_gemm.release_queries_if_done(false, block == 0);
     // Parking empties the accumulator, which is the chance to follow scores that have fallen far below an earlier peak.
-    bool const parks = output.parks_at(block), sinks = parks && any_lane(softmax.left_behind(peaks));
+    bool const parks = output.parks_at(block), lowers = parks && any_lane(softmax.left_behind(peaks));
     bool const masked = logits.mask_if_needed(scores, tile(), block);
     // A window masks a block in every tile. That only lowers the peaks, so if they fitted before they still do.
     bool const settled = Traits::kWindowed && !any_lane(logits.flips_signs(tile()) || !softmax.holds(peaks));
-    if ((masked && !settled) || sinks) peaks = softmax.exact_peaks(scores);
-    bool const moves = sinks || any_lane(softmax.outgrown_by(peaks));
-    Rescale const rescale = moves ? softmax.move_top(scores, peaks, sinks) : Rescale{1.f, 1.f};
-    make_weights(scores, softmax, rescale);
-    if (moves) output.rescale(rescale);
+    if ((masked && !settled) || lowers) peaks = softmax.exact_peaks(scores);
+    end_unusual_step(scores, peaks, lowers);
     if (parks) output.park(block);
+  }
+
+  // The second warpgroup's window starts later than the first's, so it may see only the end of a tile's last block.
+  CUTE_DEVICE void narrow_last_step() {
+    if constexpr (Traits::kHalvesEdges) {
+      Accumulator<kHalfKeys> scores;
+      block = 0;
+      issue_both<Part::kWhole, kHalfKeys>(scores, softmax);
+      finish_scores<1, kHalfKeys>(scores);
+      score_gemm.release_queries_if_done(false, true);
+      logits.template mask_if_needed<kHalfKeys>(scores, tile(), block);
+      end_unusual_step<kHalfKeys>(scores, softmax.exact_peaks(scores), false);
+    }
+  }
+
+  template <int FirstKey = 0, class BlockScores>
+  CUTE_DEVICE void end_unusual_step(BlockScores& scores, Peaks peaks, bool lowers) {
+    bool const moves = lowers || any_lane(softmax.outgrown_by(peaks));
+    Rescale const rescale = moves ? softmax.move_top(scores, peaks, lowers) : Rescale{1.f, 1.f};
+    make_weights<FirstKey>(scores, softmax, rescale);
+    if (moves) output.rescale(rescale);
   }
 
   // A tile's first block, which overlaps the last P V of the tile before.
@@ -92,7 +113,7 @@ class Consumer {
   CUTE_DEVICE void first_step(RowSoftmax& done) {
     Accumulator<Keys> scores;
     score_gemm.open_queries();
-    issue_both(scores, done);
+    issue_both<Part::kUpperHalf>(scores, done);
     finish_scores<1>(scores);
     has_output = false;
     start_softmax(scores);
@@ -124,19 +145,19 @@ class Consumer {
   }
 
   CUTE_DEVICE void very_last_step(WorkPosition at, RowSoftmax& done) {
-    issue_values(done);
+    issue_values<Part::kWhole>(done);
     finish_values(done);
     close_tile(at, done);
     epilogue.drain();
   }
 
   // `behind` is the softmax that the previous block belongs to.
-  template <class BlockScores>
+  template <Part Likely, int FirstKey = 0, class BlockScores>
   CUTE_DEVICE void issue_both(BlockScores& scores, RowSoftmax& behind) {
     wait_for_keys();
     turns.take();
-    score_gemm.issue(scores);
-    issue_values(behind);
+    score_gemm.template issue<FirstKey>(scores);
+    issue_values<Likely>(behind);
     turns.pass();
     logits.fetch_mask(tile());
   }
@@ -146,16 +167,22 @@ class Consumer {
     logits.open_block(shared.visits[score_gemm.k_at.stage]);
   }
 
-  template <int IssuedSince, class BlockScores>
+  template <int IssuedSince, int FirstKey = 0, class BlockScores>
   CUTE_DEVICE void finish_scores(BlockScores& scores) {
     score_gemm.template finish<IssuedSince>(scores);
-    logits.transform(scores, tile(), block);
+    logits.template transform<FirstKey>(scores, tile(), block);
   }
 
+  // Weights outside their part are zero, so the whole multiply is always right. Only a `Likely` half is worth a branch.
+  template <Part Likely>
   CUTE_DEVICE void issue_values(RowSoftmax& behind) {
     value_gemm.wait_for_values();
     weights.finish(behind, epilogue.params.cluster_size == 0);
-    value_gemm.issue(weights.operand, output.values, has_output);
+    if (Traits::kHalvesEdges && Likely != Part::kWhole && any_lane(weighted == Likely)) {
+      value_gemm.template issue<Likely>(weights.operand, output.values, has_output);
+    } else {
+      value_gemm.template issue<Part::kWhole>(weights.operand, output.values, has_output);
+    }
     has_output = true;
   }
 
@@ -164,10 +191,12 @@ class Consumer {
     output.collect_sums(behind.sum, rescale);
   }
 
-  template <class BlockScores>
+  template <int FirstKey = 0, class BlockScores>
   CUTE_DEVICE void make_weights(BlockScores const& scores, RowSoftmax& behind, Rescale rescale = {1.f, 1.f}) {
     finish_values(behind, rescale);
-    weights.begin(scores, softmax);
+    weights.template begin<FirstKey>(scores, softmax);
+    bool const narrow = 4 * kColumnsPerThread<BlockScores> <= kHalfKeys;
+    weighted = FirstKey > 0 ? Part::kUpperHalf : narrow ? Part::kLowerHalf : Part::kWhole;
   }
 
   template <class BlockScores>
@@ -204,8 +233,9 @@ class Consumer {
   RowSoftmax softmax;
   Weights<Traits> weights;
   WorkPosition work_at;
-  int block;                // whose scores the softmax has; it counts down
-  bool has_output = false;  // false while the accumulator still holds the previous tile
+  int block;                     // whose scores the softmax has; it counts down
+  Part weighted = Part::kWhole;  // of the block whose weights are next to be multiplied
+  bool has_output = false;       // false while the accumulator still holds the previous tile
 };
 
 }  // namespace fa3

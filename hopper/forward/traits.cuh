@@ -35,6 +35,8 @@ struct ForwardTraits : Config {
   static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
   // Where a window's blocks may start: FP8 V comes in runs of 16 keys, and a user's mask in whole blocks.
   static constexpr int kKeyAlignment = Config::kMasked ? kKeys : kFp8 ? 32 : 2;
+  // At a window's two edges, a warpgroup multiplies only the half of the block that it sees.
+  static constexpr bool kHalvesEdges = Config::kWindowed && !Config::kMasked && !kFp8 && kKeys == 128;
   static_assert(Config::kQueued == (Config::kRagged || Config::kWindowed || Config::kMasked));
   static_assert(Config::kPacked || !Config::kRagged);
 

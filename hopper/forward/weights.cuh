@@ -15,17 +15,18 @@ class Weights {
 
   Operand<Traits::kValueSteps> operand;
 
-  // Keys beyond those of `scores` get weight zero.
-  template <class Scores>
+  // `scores` starts at FirstKey. The other keys get weight zero.
+  template <int FirstKey = 0, class Scores>
   CUTE_DEVICE void begin(Scores const& scores, RowSoftmax& softmax) {
     CUTE_UNROLL
     for (int word = 0; word < kWords; ++word) {
-      bool const present = column(word) < kColumnsPerThread<Scores>;
+      int const c = column(word) - FirstKey / 4;
+      bool const present = 0 <= c && c < kColumnsPerThread<Scores>;
       Exponents now;
       Exponents& exponents = word < kPromptWords ? now : deferred[word - kPromptWords];
       CUTE_UNROLL
       for (int i = 0; i < kPerWord; ++i) {
-        exponents[i] = present ? exponent(word, scores(word % 2, column(word) + i), softmax) : minus_infinity();
+        exponents[i] = present ? exponent(word, scores(word % 2, c + i), softmax) : minus_infinity();
       }
       if (word < kPromptWords) operand(word) = present ? exponentiate(word, now, softmax) : 0;
     }

@@ -48,7 +48,7 @@ def attend(
     result = target if value_dim % 8 == 0 else target[..., :value_dim]
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if return_lse else None
 
-    if q.numel() == 0 or k.numel() == 0 or (options.ragged and options.ragged.sequences == 0):
+    if q.numel() == 0 or k.numel() == 0 or (options.ragged and options.hides_everything):
         _fill_without_keys(target, lse, options)
     elif q.is_cuda:
         attend_on_gpu(q, k, v, target, lse, scales, options, fp8, fast_softmax)

@@ -28,6 +28,12 @@ class Options(NamedTuple):
         """If so, shifting all of a row's scores changes its weights."""
         return self.softcap > 0 or self.score_mod is not None
 
+    @property
+    def hides_everything(self) -> bool:
+        """A ragged batch can have tokens, yet no sequence, or a mask of no size."""
+        no_sequences = self.ragged is not None and self.ragged.sequences == 0
+        return no_sequences or (self.mask is not None and self.mask._bits.numel() == 0)
+
     def packing(self, queries: int, group: int) -> int:
         mask_by_head = self.mask is not None and self.mask._bits.shape[1] > 1
         return choose_packing(queries, group, self.ragged is not None, self.window is not None, mask_by_head)

@@ -43,11 +43,11 @@ def pack_mask(mask: torch.Tensor) -> PackedMask:
 
     `forward` does this on every call that is given a boolean mask. Do it yourself when one mask serves several calls.
     """
-    check_boolean_mask(mask)
     return untraced(_pack)(mask)
 
 
 def _pack(mask: torch.Tensor) -> PackedMask:
+    check_boolean_mask(mask)
     return PackedMask(mask)
 
 

@@ -71,7 +71,7 @@ def _plan(variant: ForwardVariant, device: int, packing: int, ragged_sequences: 
     params.heads, params.streams, params.streams_per_kv_head = heads, streams, streams // kv_heads
     params.packing = Packing.of(packing)
     params.q_units, params.out_units = head_dim * size // 16, out.shape[3] * out.element_bytes // 16
-    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * size)
+    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * size, features.windowed)
     params.v_alignment = column_alignment(keys, ragged_sequences)
     with on_device(device):
         _encode_maps(launch, variant, (q, k, v, out))

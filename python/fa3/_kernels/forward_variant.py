@@ -69,8 +69,9 @@ class ForwardVariant:
     @functools.cached_property
     def program(self) -> Program:
         element, tiling, hook = CPP_TYPES[self.dtype], self.tiling, self.features.score_mod
-        # The widths that first_step_fitted in hopper/forward/mainloop.cuh steps through.
+        # The widths that first_step_fitted and narrow_last_step in hopper/forward/mainloop.cuh can take.
         widths = (*range(tiling.narrow_keys, tiling.block_keys, GROUP_ROWS), tiling.block_keys)
+        widths += (tiling.block_keys // 2,) * self.features.windowed
         shapes = {(width, False) for width in widths} | {(self.value_dim + 8 * tiling.mma_sum, self.dtype != FP8)}
         return make_program(
             self.title,

@@ -32,9 +32,9 @@ def choose_cluster_size(row_tiles: int, causal: bool) -> int:
     return 2 if long_enough and (row_tiles % 2 == 0 or row_tiles > 256) else 1
 
 
-def section_keys(bytes_per_key: int) -> int:
+def section_keys(bytes_per_key: int, windowed: bool) -> int:
     """How many keys, over all heads, the tile queue works on at a time: those that L2 holds beside the rest."""
-    return 16 * 2**20 // bytes_per_key
+    return (5 if windowed else 16) * 2**20 // bytes_per_key
 
 
 def make_schedule(heads: int, row_tiles: int, workers: int) -> Schedule:

@@ -9,7 +9,7 @@ from torch import fx
 
 from .._checks import check_same_device, check_tensor
 from .._kernels.forward_params import MAX_CAPTURED_DIMS
-from .steps import INPUTS, KINDS, OPERATIONS, STORED_TYPES, Rule, Step, Traced, kind_of
+from .steps import INPUTS, KINDS, OPERATIONS, STORED_TYPES, Rule, Step, Traced, input_kind, kind_of
 
 _MOST_TENSORS = 16
 _LARGEST_UNROLLED_POWER = 16
@@ -46,7 +46,7 @@ def _unsupported(what: str) -> NotImplementedError:
 class _Lowering:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.steps = [Step("input", torch.float32 if name == "score" else torch.int32, (), name) for name in INPUTS]
+        self.steps = [Step("input", input_kind(name), (), name) for name in INPUTS]
         self.tensors: list[torch.Tensor] = []
 
     def emit(self, op: str, kind: torch.dtype, *operands: _Value, detail: Any = None) -> _Value:

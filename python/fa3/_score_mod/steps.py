@@ -102,6 +102,10 @@ STORED_TYPES = {
 }
 
 
+def input_kind(name: str) -> torch.dtype:
+    return torch.float32 if name == "score" else torch.int32
+
+
 def kind_of(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype if dtype in KINDS else torch.int32
 

@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx.proxy import GraphAppendingTracer, TraceError
 
 from .lower import lower
-from .steps import INPUTS, Traced
+from .steps import INPUTS, Traced, input_kind
 
 ScoreMod = Callable[..., Any]
 
@@ -37,6 +37,8 @@ def trace(score_mod: Any, device: torch.device) -> Traced:
         raise TypeError(f"score_mod must be a function of {INPUTS}, got {type(score_mod).__name__}")
     tracer = _Tracer()
     inputs = [fx.Proxy(tracer.graph.placeholder(name), tracer) for name in INPUTS]
+    for name, proxy in zip(INPUTS, inputs, strict=True):  # real ones, for torch.finfo and torch.tensor
+        vars(proxy).update(dtype=input_kind(name), device=device)
     try:
         result = tracer.create_arg(score_mod(*inputs))
     except TraceError as error:
