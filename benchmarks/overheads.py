@@ -13,6 +13,7 @@ import torch
 import fa3
 from fa3._kernels.quantize import run_quantize
 
+from .feature_cases import GROUPS
 from .measure import has_hopper
 from .report import table
 from .shapes import FP8, Shape
@@ -36,6 +37,8 @@ def host_microseconds() -> dict[str, float]:
     heads_first = [[tensor.transpose(1, 2) for tensor in inputs] for inputs in sets]
     narrow = [[tensor.to(FP8) for tensor in inputs] for inputs in sets]
     transposed = [fa3.transpose_v(inputs[2]) for inputs in narrow]
+    flat, offsets = [[tensor[0] for tensor in inputs] for inputs in sets], torch.tensor([0, 50, 128]).int().cuda()
+    alibi = {"score_mod": GROUPS["hooks"]("cuda")[0].options["score_mod"]}
     calls: dict[str, Callable[[int], object]] = {
         "fa3, BF16": lambda i: fa3.forward(*sets[i], causal=True),
         "torch SDPA, BF16": lambda i: torch.nn.functional.scaled_dot_product_attention(
@@ -44,6 +47,8 @@ def host_microseconds() -> dict[str, float]:
         "fa3, FP8 with V transposed": lambda i: fa3.forward(narrow[i][0], narrow[i][1], transposed[i], causal=True),
         "fa3, FP8 with a plain V": lambda i: fa3.forward(*narrow[i], causal=True),
         "fa3, fp8=True": lambda i: fa3.forward(*sets[i], causal=True, fp8=True),
+        "fa3, ragged": lambda i: fa3.forward_varlen(flat[i][0], flat[i][1], flat[i][2], offsets, offsets, causal=True),
+        "fa3, ALiBi": lambda i: fa3.forward(*sets[i], causal=True, **alibi),
     }
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(15):

@@ -22,6 +22,18 @@ def test_precompile_shows_progress_and_skips_what_is_there(tmp_path, monkeypatch
     assert fa3.precompile(dtypes=[torch.float8_e4m3fn], head_dims=[64], causal=True) == 0
 
 
+def test_precompile_covers_what_features_launch(monkeypatch):
+    programs = []
+    monkeypatch.setattr("fa3._precompile.compile_missing", lambda wanted, *_: programs.extend(wanted))
+    assert (
+        _main(["precompile", "--dtype", "fp8", "--head-dim", "192/128", "--features", "varlen", "mask", "window_size"])
+        == 0
+    )
+    kernels = {f"fp8 {mask}ragged masked attention for head dim 192/128" for mask in ("", "causal ", "windowed ")}
+    titles = {program.title for program in programs}
+    assert titles == kernels | {"the ragged V transpose for head dim 128", "the tile planner", "the mask packer"}
+
+
 def test_doctor_says_how_to_mend_each_problem(tmp_path):
     (tmp_path / "file").touch()
     report, _ = run_python("-m", "fa3", "doctor", status=1, FA3_CACHE_DIR=tmp_path / "file", CUDA_VISIBLE_DEVICES="")

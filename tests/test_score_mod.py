@@ -108,6 +108,15 @@ def test_captured_tensors_of_every_kind(device):
     check(*make_inputs(device), score_mod=hook)
 
 
+def test_a_tensor_on_the_left_of_an_operator():
+    two = torch.tensor(2)
+
+    def hook(s, b, h, q, k):
+        return two - s + two / (s.abs() + 1) + two**h + two // (h + 1) + two % (k + 1) + (two < q).int() + (two & k)
+
+    check(*make_inputs("cpu"), score_mod=hook)
+
+
 def test_hiding_keys_with_the_lowest_float(device):
     def hook(score, batch, head, q_index, kv_index):
         return torch.where(q_index >= kv_index, score, torch.finfo(score.dtype).min)

@@ -60,7 +60,7 @@ def precompile(
 def _feature_sets(names: list[str], causal: bool | None) -> Iterator[Features]:
     """Whether heads are packed, and whether a window hides anything, depends on the lengths."""
     ragged, windowed, softcap, sinks, masked = (name in names for name in FEATURES)
-    masks = [(each, False) for each in (False, True) if causal in (None, each)] + [(False, True)] * windowed
+    masks = [(each, False) for each in (False, True) if windowed or causal in (None, each)] + [(False, True)] * windowed
     for (is_causal, has_window), packed in itertools.product(masks, {ragged, True}):
         yield Features(is_causal, has_window, ragged, packed, softcap, sinks, masked)
 

@@ -1,5 +1,6 @@
 """From an fx graph, with PyTorch's many spellings and its type promotion, to typed steps."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -115,9 +116,9 @@ class _Lowering:
         name = _ALIASES.get(name, name)
         if name == "where" and is_method and len(args) > 1:
             args = (args[1], args[0], *args[2:])
-        if composite := getattr(self, f"call_{name}", None):
-            if _accepts(composite, args, kwargs):
-                return composite(*args, **kwargs)
+        if composite := getattr(_Lowering, f"call_{name}", None):
+            if _accepts(composite, 1 + len(args), tuple(kwargs)):
+                return composite(self, *args, **kwargs)
         elif name in _CASTS and len(args) == 1 and not kwargs:
             return self.cast(args[0], _CASTS[name])
         elif name in OPERATIONS and len(args) == OPERATIONS[name].arity and not kwargs:
@@ -196,9 +197,10 @@ class _Lowering:
         return self.call_full_like(input, 1, dtype=dtype)
 
 
-def _accepts(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+@functools.cache
+def _accepts(function: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> bool:
     try:
-        inspect.signature(function).bind(*args, **kwargs)
+        inspect.signature(function).bind(*range(positional), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True

@@ -1,6 +1,7 @@
 """Traces a score_mod with torch.fx."""
 
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ class _Tracer(GraphAppendingTracer):
         self.tensors: dict[fx.Node, torch.Tensor] = {}
 
     def create_arg(self, a: Any) -> Any:
+        if isinstance(a, numbers.Real) and not isinstance(a, int | float):  # NumPy's scalars
+            return int(a) if isinstance(a, numbers.Integral) else float(a)
         if not isinstance(a, torch.Tensor):
             return super().create_arg(a)
         node = next((node for node, tensor in self.tensors.items() if tensor is a), None)
@@ -46,7 +49,7 @@ def trace(score_mod: Any, device: torch.device) -> Traced:
             "score_mod uses a traced value in `if`, `and`, `or`, `not`, `min`, `max` or a loop. "
             "Use torch.where, &, |, ~, torch.minimum and torch.maximum"
         ) from error
-    except (TypeError, IndexError, RuntimeError) as error:
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
         raise _explain(score_mod, error) from error
     return lower(tracer.graph, tracer.tensors, result, device)
 
