@@ -11,7 +11,7 @@ Rule = Callable[[Any, Any, Any, Any], Any]  # (batch, head, q_index, kv_index) -
 LENGTH = 16384
 UNEVEN = (5213, 97, 1840, 3071, 402, 2650, 33, 1291, 760, 1027)
 _ONE_LONG = (*[150] * 16, 11584, *[150] * 16)
-_SHORT = tuple(16 + index * 157 % 481 for index in range(64))
+_SHORT = tuple(256 + sign * (index * 157 % 241) for index in range(32) for sign in (-1, 1))
 
 
 @dataclass(frozen=True)

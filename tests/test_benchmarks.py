@@ -71,7 +71,7 @@ def test_show_draws_a_chart(tmp_path):
 
 def test_the_feature_cases_are_what_their_titles_say():
     cases = {group: make("cpu") for group, make in GROUPS.items()}
-    assert all(abs(sum(case.lengths) / LENGTH - 1) < 0.02 for case in cases["ragged"])
+    assert all(sum(case.lengths) == LENGTH for case in cases["ragged"])
     assert cases["window"][0].mask(torch.tensor([0, 5000])).sum(1).tolist() == [1, 1025]
     assert cases["masks"][2].mask(torch.arange(0, LENGTH, 128)).float().mean() == 0.25
 

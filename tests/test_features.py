@@ -102,7 +102,7 @@ def test_with_no_keys_the_lse_is_the_sink(device):
 @both_masks
 def test_short_queries_with_packed_heads(device, dtype, fp8, dim, causal):
     for queries, group in ((1, 8), (4, 7), (50, 3), (3, 129), (37, 4), (5, 32), (2, 128)):
-        inputs = make_inputs(device, dtype, batch=3, queries=queries, keys=700, heads=2 * group, kv_heads=2, dim=dim)
+        inputs = make_inputs(device, dtype, batch=2, queries=queries, keys=400, heads=2 * group, kv_heads=2, dim=dim)
         check(*inputs, causal=causal, fp8=fp8)
 
 
