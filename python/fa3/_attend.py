@@ -8,17 +8,21 @@ import torch
 from ._checks import check_scale
 from ._cpu import attend_on_cpu
 from ._gpu import attend_on_gpu
-from ._kernels.common import is_addressable, output_dtype, round_up
+from ._kernels.common import is_addressable, round_up
 from ._kernels.forward import Scales
 from ._options import Options
 from ._transposed_v import TransposedV
-from ._validate import split_descale
+from ._validate import Problem, split_descale
+
+_plain_scales = functools.lru_cache(maxsize=64)(Scales)
 
 
-def gather_scales(softmax_scale: Any, descales: tuple[Any, Any, Any], k: torch.Tensor, sequences: int) -> Scales:
-    scale = k.shape[-1] ** -0.5 if softmax_scale is None else check_scale("softmax_scale", softmax_scale)
+def gather_scales(
+    softmax_scale: Any, head_dim: int, descales: tuple[Any, Any, Any], k: torch.Tensor, sequences: int
+) -> Scales:
+    scale = head_dim**-0.5 if softmax_scale is None else check_scale("softmax_scale", softmax_scale)
     if descales[0] is None and descales[1] is None and descales[2] is None:
-        return Scales(scale)
+        return _plain_scales(scale)
     (q_factor, q_tensor), (k_factor, k_tensor), (v_factor, v_tensor) = (
         split_descale(f"{name}_descale", descale, k, sequences) for name, descale in zip("qkv", descales, strict=True)
     )
@@ -27,6 +31,7 @@ def gather_scales(softmax_scale: Any, descales: tuple[Any, Any, Any], k: torch.T
 
 
 def attend(
+    problem: Problem,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor | TransposedV,
@@ -37,21 +42,21 @@ def attend(
     fast_softmax: bool,
     return_lse: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    (batch, queries, heads, head_dim), value_dim = q.shape, v.shape[3]
+    batch, queries, _, heads, _, head_dim, value_dim, _, out_dtype, empty = problem
     captured = options.score_mod.tensors if options.score_mod else ()
     if out is not None and _can_write_in_place(out, q, k, v, *captured):
         target = out
     elif value_dim == head_dim and value_dim % 8 == 0:  # the quickest way to allocate
-        target = torch.empty_like(q, dtype=output_dtype(q.dtype), memory_format=torch.contiguous_format)
+        target = torch.empty_like(q, dtype=out_dtype, memory_format=torch.contiguous_format)
     else:
-        target = q.new_empty((batch, queries, heads, round_up(value_dim, 8)), dtype=output_dtype(q.dtype))
+        target = q.new_empty((batch, queries, heads, round_up(value_dim, 8)), dtype=out_dtype)
     result = target if value_dim % 8 == 0 else target[..., :value_dim]
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if return_lse else None
 
-    if q.numel() == 0 or k.numel() == 0 or (options.ragged and options.hides_everything):
+    if empty or (options.ragged and options.hides_everything):
         _fill_without_keys(target, lse, options)
     elif q.is_cuda:
-        attend_on_gpu(q, k, v, target, lse, scales, options, fp8, fast_softmax)
+        attend_on_gpu(problem, q, k, v, target, lse, scales, options, fp8, fast_softmax)
     else:
         attend_on_cpu(q, k, v, result, lse, scales, options, fp8)
     if out is None:

@@ -120,14 +120,15 @@ def _forward(
     modes: tuple[bool, bool, bool],
     out: torch.Tensor | None,
 ) -> Any:
-    check_inputs(q, k, v)
-    check_modes(q.dtype, *modes)
-    batch, queries, heads, _ = q.shape
-    scales = gather_scales(softmax_scale, descales, k, batch)
+    problem = check_inputs(q, k, v)
+    batch, queries, keys, heads, _, head_dim, value_dim, dtype, _, _ = problem
+    fp8, fast_softmax, return_lse = modes
+    check_modes(dtype, fp8, fast_softmax, return_lse)
+    scales = gather_scales(softmax_scale, head_dim, descales, k, batch)
     if out is not None:
-        check_out(out, q, v.shape[3])
-    checked = check_options(q, (batch, heads, queries, k.shape[1]), None, *options)
-    out, lse = attend(q, k, v, out, scales, checked, *modes)
+        check_out(out, q, value_dim)
+    checked = check_options(q, (batch, heads, queries, keys), None, *options)
+    out, lse = attend(problem, q, k, v, out, scales, checked, fp8, fast_softmax, return_lse)
     return out if lse is None else (out, lse)
 
 
@@ -144,14 +145,17 @@ def _forward_varlen(
     modes: tuple[bool, bool, bool],
     out: torch.Tensor | None,
 ) -> Any:
-    check_inputs(q, k, v, ragged=True)
+    problem = check_inputs(q, k, v, ragged=True)
     check_modes(q.dtype, *modes)
     check_offsets(q, k, offsets, longest, mask)
-    ragged = Ragged(offsets[0].contiguous(), offsets[1].contiguous(), k.shape[0] if longest[1] is None else longest[1])
-    scales = gather_scales(softmax_scale, descales, k, ragged.sequences)
+    ragged = Ragged(
+        offsets[0].contiguous(), offsets[1].contiguous(), problem.keys if longest[1] is None else longest[1]
+    )
+    scales = gather_scales(softmax_scale, problem.head_dim, descales, k, ragged.sequences)
     if out is not None:
-        check_out(out, q, v.shape[2])
-    checked = check_options(q, (ragged.sequences, q.shape[1], *longest), ragged, *options)
-    result, lse = attend(q[None], k[None], v[None], None if out is None else out[None], scales, checked, *modes)
+        check_out(out, q, problem.value_dim)
+    checked = check_options(q, (ragged.sequences, problem.heads, *longest), ragged, *options)
+    target = None if out is None else out.unsqueeze(0)
+    result, lse = attend(problem, q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), target, scales, checked, *modes)
     out = result[0] if out is None else out
     return out if lse is None else (out, lse[0])

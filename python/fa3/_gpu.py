@@ -1,10 +1,12 @@
 """Attention for CUDA tensors: chooses the kernel, and runs it after the passes that it needs."""
 
+import functools
+
 import torch
 
 from ._kernels.common import FP8
 from ._kernels.forward import FeatureInputs, Scales, run_forward
-from ._kernels.forward_variant import PLAIN, Features, choose_variant
+from ._kernels.forward_variant import Features, ForwardVariant, choose_variant
 from ._kernels.pack_mask import MaskBits
 from ._kernels.quantize import run_quantize
 from ._kernels.tiles import has_short_rows
@@ -12,15 +14,13 @@ from ._kernels.transpose import new_transposed, run_transpose
 from ._options import CAUSAL, FULL, Options
 from ._score_mod.cpp import write_hook
 from ._transposed_v import TransposedV
+from ._validate import Problem
 
-_CAUSAL = Features(causal=True)
 
-
-def describe(options: Options, packing: int) -> tuple[Features, FeatureInputs | None]:
-    """What is compiled into the kernel, and what it is passed."""
-    if packing == 1 and (options is FULL or options is CAUSAL):
-        return _CAUSAL if options.causal else PLAIN, None
+def _choose(problem: Problem, options: Options, fp8: bool, fast_softmax: bool) -> tuple[ForwardVariant, FeatureInputs]:
+    """The kernel, and what its features are passed."""
     causal, window, softcap, sinks, mask, score_mod, ragged = options
+    packing = options.packing(problem.queries, problem.heads // problem.kv_heads)
     features = Features(
         causal=causal,
         windowed=window is not None,
@@ -31,20 +31,25 @@ def describe(options: Options, packing: int) -> tuple[Features, FeatureInputs | 
         masked=mask is not None,
         score_mod=write_hook(score_mod.steps) if score_mod else None,
     )
-    bits = MaskBits.of(mask._bits, mask._cells) if mask else None
-    return features, FeatureInputs(
-        packing, ragged, window, softcap, sinks, bits, score_mod.tensors if score_mod else ()
+    keys = ragged.longest_keys if ragged else problem.keys
+    short_rows = has_short_rows(min(keys, sum(window)) if window else keys, causal)
+    variant = choose_variant(
+        problem.dtype, problem.head_dim, problem.value_dim, features, fp8, fast_softmax, short_rows
     )
+    bits, captured = MaskBits.of(mask._bits, mask._cells) if mask else None, score_mod.tensors if score_mod else ()
+    return variant, FeatureInputs(packing, ragged, window, softcap, sinks, bits, captured)
 
 
-def _has_short_rows(keys: int, options: Options) -> bool:
-    keys = options.ragged.longest_keys if options.ragged else keys
-    if options.window:
-        return has_short_rows(min(keys, sum(options.window)), False)
-    return has_short_rows(keys, options.causal)
+@functools.lru_cache(maxsize=512)
+def _choose_plain(
+    problem: Problem, causal: bool, fp8: bool, fast_softmax: bool
+) -> tuple[ForwardVariant, FeatureInputs | None]:
+    variant, inputs = _choose(problem, Options(causal), fp8, fast_softmax)
+    return variant, inputs if variant.features.packed else None
 
 
 def attend_on_gpu(
+    problem: Problem,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor | TransposedV,
@@ -55,16 +60,16 @@ def attend_on_gpu(
     fp8: bool,
     fast_softmax: bool,
 ) -> None:
-    (batch, queries, heads, head_dim), (_, keys, kv_heads, value_dim) = q.shape, v.shape
-    packing = 1 if heads == kv_heads else options.packing(queries, heads // kv_heads)
-    features, inputs = describe(options, packing)
-    variant = choose_variant(q.dtype, head_dim, value_dim, features, fp8, fast_softmax, _has_short_rows(keys, options))
+    if options is FULL or options is CAUSAL:
+        variant, inputs = _choose_plain(problem, options is CAUSAL, fp8, fast_softmax)
+    else:
+        variant, inputs = _choose(problem, options, fp8, fast_softmax)
     if isinstance(v, TransposedV):
         values = v._data
     elif variant.quantized:
-        if lse is None and features.sinks:  # a sink is weighed against the scores with K's mean put back
-            lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-        centres_keys = not options.transforms_scores
+        if lse is None and variant.features.sinks:  # a sink is weighed against the scores with K's mean put back
+            lse = q.new_empty((problem.batch, problem.heads, problem.queries), dtype=torch.float32)
+        packing, centres_keys = inputs.packing if inputs else 1, not options.transforms_scores
         q, k, q_descales, kv_descales, means, values = run_quantize(
             q, k, v, lse, scales.score, options.ragged, packing, centres_keys
         )

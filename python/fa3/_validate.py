@@ -1,7 +1,7 @@
 """Checks that the arguments of an attention call fit together."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,18 +12,33 @@ from ._transposed_v import TransposedV
 Description = tuple[torch.Size, torch.dtype, torch.device]
 
 
-def check_inputs(q: Any, k: Any, v: Any, ragged: bool = False) -> None:
+class Problem(NamedTuple):
+    """Worked out once for each set of shapes, because asking a tensor is slow. A ragged batch is a batch of one."""
+
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    empty: bool
+
+
+def check_inputs(q: Any, k: Any, v: Any, ragged: bool = False) -> Problem:
     check_tensor("q", q)
     check_tensor("k", k)
     if ragged or not isinstance(v, TransposedV):
         check_tensor("v", v)
-    _check_descriptions(
+    return _check_descriptions(
         (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device), ragged
     )
 
 
 @functools.lru_cache(maxsize=512)
-def _check_descriptions(q: Description, k: Description, v: Description, ragged: bool) -> None:
+def _check_descriptions(q: Description, k: Description, v: Description, ragged: bool) -> Problem:
     q_shape, q_dtype, q_device = q
     check_dtype("q", q_dtype)
     for name, (shape, dtype, device) in zip("qkv", (q, k, v), strict=True):
@@ -31,7 +46,7 @@ def _check_descriptions(q: Description, k: Description, v: Description, ragged: 
         if dtype != q_dtype:
             raise TypeError(f"{name} has dtype {dtype}, but must have q's, {q_dtype}")
         check_same_device(name, device, q_device)
-    (*batch, _, heads, head_dim), k_shape, v_shape = q_shape, k[0], v[0]
+    (*batch, queries, heads, head_dim), k_shape, v_shape = q_shape, k[0], v[0]
     if (*k_shape[:-3], k_shape[-1]) != (*batch, head_dim):
         wanted = "".join(f"batch {size} and " for size in batch)
         raise ValueError(f"k has shape {tuple(k_shape)}, but must have q's {wanted}head dim {head_dim}")
@@ -40,6 +55,9 @@ def _check_descriptions(q: Description, k: Description, v: Description, ragged: 
     if heads and (k_shape[-2] == 0 or heads % k_shape[-2]):
         raise ValueError(f"k has {k_shape[-2]} heads, but their number must divide q's {heads}")
     check_device("q", q_device)
+    keys, kv_heads, value_dim = v_shape[-3:]
+    sizes = (1 if ragged else batch[0], queries, keys, heads, kv_heads, head_dim, value_dim)
+    return Problem(*sizes, q_dtype, output_dtype(q_dtype), 0 in sizes)
 
 
 def check_modes(dtype: torch.dtype, fp8: Any, fast_softmax: Any, return_lse: Any) -> None:
