@@ -23,11 +23,6 @@ struct WorkTile {
   float out_scale;
 };
 
-template <class PerHead>
-CUTE_DEVICE float const* for_head(PerHead const& source, int batch, int head) {
-  return static_cast<float const*>(source.data) + batch * source.batch_stride + head * source.head_stride;
-}
-
 template <class Traits, class Params>
 CUTE_DEVICE RowPlace place_in(WorkTile const& tile, Params const& params, int row) {
   return place_of<Traits::kPacked>(params.packing, tile.head, tile.row + row);

@@ -7,7 +7,9 @@ import torch
 
 from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
+from fa3._kernels.append import append_program
 from fa3._kernels.forward_variant import Features, choose_variant
+from fa3._kernels.merge import merge_program
 from fa3._kernels.pack_mask import pack_mask_program
 from fa3._kernels.plan import plan_program
 from fa3._kernels.quantize import quantize_programs
@@ -57,6 +59,9 @@ PROGRAMS = [
     *(transpose_program(dim) for dim in HEAD_DIMS),
     transpose_program(72, ragged=True),
     plan_program(),
+    merge_program(BF16),
+    append_program(BF16, FP8, True),
+    append_program(FP16, FP16, False),
     pack_mask_program(),
 ]
 

@@ -12,6 +12,11 @@ CUTE_DEVICE char* row_address(Source const& source, int batch, int token, int he
          head * source.head_stride;
 }
 
+template <class PerHead>
+CUTE_DEVICE float const* for_head(PerHead const& source, int batch, int head) {
+  return static_cast<float const*>(source.data) + batch * source.batch_stride + head * source.head_stride;
+}
+
 struct Span {
   int start, length;
 };

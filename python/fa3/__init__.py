@@ -1,9 +1,21 @@
 """Attention kernels for NVIDIA Hopper GPUs. Importing the package does not touch CUDA."""
 
+from ._append import append_kv
 from ._forward import forward, forward_varlen
+from ._merge import merge_states
 from ._packed_mask import PackedMask, pack_mask
 from ._precompile import precompile
 from ._transposed_v import TransposedV, transpose_v
 
-__all__ = ["PackedMask", "TransposedV", "forward", "forward_varlen", "pack_mask", "precompile", "transpose_v"]
+__all__ = [
+    "PackedMask",
+    "TransposedV",
+    "append_kv",
+    "forward",
+    "forward_varlen",
+    "merge_states",
+    "pack_mask",
+    "precompile",
+    "transpose_v",
+]
 __version__ = "0.1.0"

@@ -10,6 +10,7 @@ from ._cpu import attend_on_cpu
 from ._gpu import attend_on_gpu
 from ._kernels.common import is_addressable, round_up
 from ._kernels.forward import Scales
+from ._memory import may_overlap
 from ._options import Options
 from ._transposed_v import TransposedV
 from ._validate import Problem, split_descale
@@ -75,22 +76,7 @@ def _fill_without_keys(out: torch.Tensor, lse: torch.Tensor | None, options: Opt
         lse.masked_fill_((tokens < offsets[0]) | (tokens >= offsets[-1]), -torch.inf)
 
 
-@functools.lru_cache(maxsize=2048)
-def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def _address_range(tensor: torch.Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    return start, start + _span(tensor.shape, tensor.stride()) * tensor.itemsize
-
-
 def _can_write_in_place(out: torch.Tensor, *inputs: torch.Tensor | TransposedV) -> bool:
     """False if TMA cannot address `out`, or if writing it might change an input that is still to be read."""
-    start, end = _address_range(out)
-    for tensor in inputs:
-        if not isinstance(tensor, TransposedV):
-            other_start, other_end = _address_range(tensor)
-            if start < other_end and other_start < end:
-                return False
-    return is_addressable(out)
+    plain = [tensor for tensor in inputs if not isinstance(tensor, TransposedV)]
+    return not may_overlap(out, *plain) and is_addressable(out)

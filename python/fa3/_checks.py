@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import os
 from typing import Any
 
 import torch
@@ -58,9 +59,16 @@ def check_device(name: str, device: torch.device) -> None:
         )
 
 
-def check_same_device(name: str, device: torch.device, q_device: torch.device) -> None:
-    if device != q_device:
-        raise ValueError(f"{name} is on {device}, but must be on q's device, {q_device}")
+def check_same_device(name: str, device: torch.device, wanted: torch.device, owner: str = "q") -> None:
+    if device != wanted:
+        raise ValueError(f"{name} is on {device}, but must be on {owner}'s device, {wanted}")
+
+
+def reads_values(tensor: torch.Tensor) -> bool:
+    """Whether the host checks offsets and page numbers on this tensor's device. On a GPU it has to wait for them."""
+    if not tensor.is_cuda:
+        return True
+    return os.environ.get("FA3_CHECK", "") not in ("", "0") and not torch.cuda.is_current_stream_capturing()
 
 
 def is_integer(value: Any) -> bool:

@@ -12,9 +12,7 @@ from ._packed_mask import PackedMask
 from ._ragged import check_offsets
 from ._score_mod.trace import ScoreMod
 from ._transposed_v import TransposedV
-from ._validate import check_inputs, check_modes, check_out
-
-Descale = float | torch.Tensor | None
+from ._validate import Descale, check_inputs, check_modes, check_out
 
 
 def forward(

@@ -1,12 +1,11 @@
 """Checks the offsets of a ragged batch."""
 
 import itertools
-import os
 from typing import Any
 
 import torch
 
-from ._checks import check_same_device, check_tensor, is_integer
+from ._checks import check_same_device, check_tensor, is_integer, reads_values
 from ._packed_mask import PackedMask, mask_shape
 
 _MOST_SEQUENCES = 2**22
@@ -18,41 +17,46 @@ def check_offsets(
 ) -> None:
     """Reads their values only if they are on the CPU, or FA3_CHECK asks for it."""
     for side, tensor, most in zip("qk", offsets, longest, strict=True):
-        _check_description(f"cu_seqlens_{side}", tensor, q)
+        check_offset_tensor(f"cu_seqlens_{side}", tensor, q, "q")
         if most is not None and not is_integer(most):
             raise TypeError(f"max_seqlen_{side} must be an integer or None, got {type(most).__name__}")
         if most is not None and most < 0:
             raise ValueError(f"max_seqlen_{side} must be at least 0, got {most}")
     if offsets[1].shape != offsets[0].shape:
         raise ValueError(f"cu_seqlens_k has {len(offsets[1])} offsets, but must have cu_seqlens_q's {len(offsets[0])}")
-    if q.is_cuda and (os.environ.get("FA3_CHECK", "0") in ("", "0") or torch.cuda.is_current_stream_capturing()):
+    if not reads_values(q):
         return
     covered = mask_shape(mask)[2:] if isinstance(mask, torch.Tensor | PackedMask) and len(mask.shape) <= 4 else (1, 1)
     for side, tensor, tokens, most, mask_size in zip("qk", offsets, (len(q), len(k)), longest, covered, strict=True):
-        _check_values(side, tensor.tolist(), tokens, most, mask_size)
+        values = tensor.tolist()
+        check_offset_values(f"cu_seqlens_{side}", values, side, tokens)
+        _check_lengths(side, values, most, mask_size)
 
 
-def _check_description(name: str, offsets: Any, q: torch.Tensor) -> None:
+def check_offset_tensor(name: str, offsets: Any, tokens: torch.Tensor, owner: str) -> None:
     check_tensor(name, offsets)
     if offsets.dtype != torch.int32:
         raise TypeError(f"{name} has dtype {offsets.dtype}, but must be torch.int32")
-    most = min(_MOST_SEQUENCES, _MOST_STREAMS // max(q.shape[1], 1))
+    most = min(_MOST_SEQUENCES, _MOST_STREAMS // max(tokens.shape[1], 1))
     if offsets.ndim != 1 or not 1 <= offsets.shape[0] <= most + 1:
         raise ValueError(
             f"{name} has shape {tuple(offsets.shape)}, but must be (batch + 1,), with a batch of at most {most}"
         )
-    check_same_device(name, offsets.device, q.device)
+    check_same_device(name, offsets.device, tokens.device, owner)
 
 
-def _check_values(side: str, offsets: list[int], tokens: int, longest: int | None, mask_size: int) -> None:
-    name = f"cu_seqlens_{side}"
+def check_offset_values(name: str, offsets: list[int], owner: str, tokens: int) -> None:
     for index, offset in enumerate(offsets):
         if not 0 <= offset <= tokens:
-            raise ValueError(f"{name}[{index}] is {offset}, but must be from 0 to {side}'s {tokens} tokens")
+            raise ValueError(f"{name}[{index}] is {offset}, but must be from 0 to {owner}'s {tokens} tokens")
     for index, (start, end) in enumerate(itertools.pairwise(offsets)):
         if end < start:
             raise ValueError(f"{name} falls from {start} to {end} at sequence {index}, but must never fall")
-        length = f"sequence {index} of {name} has {end - start} tokens"
+
+
+def _check_lengths(side: str, offsets: list[int], longest: int | None, mask_size: int) -> None:
+    for index, (start, end) in enumerate(itertools.pairwise(offsets)):
+        length = f"sequence {index} of cu_seqlens_{side} has {end - start} tokens"
         if longest is not None and end - start > longest:
             raise ValueError(f"{length}, but max_seqlen_{side} is {longest}")
         if 1 < mask_size < end - start:

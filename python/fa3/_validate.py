@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ._checks import check_device, check_dtype, check_flag, check_same_device, check_scale, check_shape, check_tensor
-from ._kernels.common import FP8, output_dtype
+from ._kernels.common import FP8, FP8_STORAGE, output_dtype
+from ._memory import may_overlap_itself
 from ._transposed_v import TransposedV
 
+Descale = float | torch.Tensor | None
 Description = tuple[torch.Size, torch.dtype, torch.device]
 
 
@@ -72,7 +74,7 @@ def split_descale(name: str, descale: Any, k: torch.Tensor, sequences: int) -> t
     """A descale as a factor known on the host and one that only the device can read."""
     if descale is None:
         return 1.0, None
-    if k.dtype != FP8:
+    if k.dtype not in FP8_STORAGE:
         raise ValueError(f"{name} is only for {FP8} inputs, but they are {k.dtype}")
     if not isinstance(descale, torch.Tensor):
         return check_scale(name, descale), None
@@ -86,7 +88,7 @@ def split_descale(name: str, descale: Any, k: torch.Tensor, sequences: int) -> t
         )
     if descale.is_cpu and descale.numel() == 1:
         return check_scale(name, descale.item()), None
-    check_same_device(name, descale.device, k.device)
+    check_same_device(name, descale.device, k.device, "k")
     return 1.0, descale
 
 
@@ -98,15 +100,5 @@ def check_out(out: Any, q: torch.Tensor, value_dim: int) -> None:
     if out.dtype != dtype:
         raise TypeError(f"out has dtype {out.dtype}, but must be {dtype} for {q.dtype} inputs")
     check_same_device("out", out.device, q.device)
-    if _may_overlap_itself(out.shape, out.stride()):
+    if may_overlap_itself(out.shape, out.stride()):
         raise ValueError(f"out has strides {out.stride()}, which overlap; each element needs memory of its own")
-
-
-@functools.lru_cache(maxsize=512)
-def _may_overlap_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride <= reach and 0 not in shape:
-            return True
-        reach += stride * (size - 1)
-    return False

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .tensor_map import TensorMap
 
@@ -28,15 +29,23 @@ class Program:
     shared_bytes: int
 
 
+def _member(field: str, kind: Any) -> tuple[str, type]:
+    """Its declarator, and its type or that of its elements."""
+    if issubclass(kind, ctypes.Array) and kind not in _CPP_TYPES:
+        return f"{field}[{kind._length_}]", kind._type_
+    return field, kind
+
+
 def declare_struct(struct: type[ctypes.Structure], declared: set[type]) -> str:
     """The C++ twin of a ctypes structure, after those of its members, with every offset checked."""
     if struct in declared:
         return ""
     declared.add(struct)
     name, fields = struct.__name__, [(field[0], field[1]) for field in struct._fields_]
-    text = "".join(declare_struct(kind, declared) for _, kind in fields if issubclass(kind, ctypes.Structure))
+    members = [_member(field, kind) for field, kind in fields]
+    text = "".join(declare_struct(kind, declared) for _, kind in members if issubclass(kind, ctypes.Structure))
     text += f"struct {name} {{\n"
-    text += "".join(f"  {_CPP_TYPES.get(kind, kind.__name__)} {field};\n" for field, kind in fields) + "};\n"
+    text += "".join(f"  {_CPP_TYPES.get(kind, kind.__name__)} {member};\n" for member, kind in members) + "};\n"
     for field, _ in fields:
         text += f"static_assert(__INTADDR__(&(({name}*)0)->{field}) == {getattr(struct, field).offset});\n"
     return text + f"static_assert(sizeof({name}) == round_up({ctypes.sizeof(struct)}, alignof({name})));\n"

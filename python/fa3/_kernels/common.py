@@ -10,7 +10,14 @@ import torch
 from .._jit import tensor_map
 
 FP8 = torch.float8_e4m3fn
-CPP_TYPES = {torch.bfloat16: "bfloat16_t", torch.float16: "half_t", FP8: "float_e4m3_t"}
+FP8_STORAGE = (FP8, torch.float8_e5m2)
+CPP_TYPES = {
+    torch.bfloat16: "bfloat16_t",
+    torch.float16: "half_t",
+    torch.float32: "float",
+    FP8: "float_e4m3_t",
+    torch.float8_e5m2: "float_e5m2_t",
+}
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8: "fp8"}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -70,6 +77,11 @@ def is_addressable(tensor: torch.Tensor) -> bool:
     )
 
 
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch cannot pad or index FP8 on every device."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself, or a copy if TMA and 16-byte loads cannot read it. Zeros pad its rows to 16 bytes."""
     if is_addressable(tensor):
@@ -77,5 +89,4 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
     padding = -tensor.shape[-1] % (tensor_map.ALIGNMENT // tensor.itemsize)
     if padding == 0:
         return tensor.clone(memory_format=torch.contiguous_format)
-    bits = tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
-    return torch.nn.functional.pad(bits, (0, padding)).contiguous().view(tensor.dtype)
+    return torch.nn.functional.pad(as_bits(tensor), (0, padding)).contiguous().view(tensor.dtype)

@@ -7,11 +7,11 @@ import torch
 from .._jit import tensor_map
 from .._jit.launch import Launch, on_device, resident_clusters
 from .common import FP8, addressable, cache_per_thread, ceil_div, has_whole_units, heads_first, round_up
-from .forward_params import Captured, PerHead
+from .forward_params import Captured
 from .forward_variant import ForwardVariant
 from .pack_mask import MaskBits
 from .plan import run_plan
-from .rows import GROUP_ROWS, WARP_ROWS, Lengths, Packing, Ragged, Rows, count_tiles
+from .rows import GROUP_ROWS, WARP_ROWS, Lengths, Packing, PerHead, Ragged, Rows, count_tiles
 from .schedule import choose_cluster_size, make_schedule, section_keys
 from .transpose import column_alignment
 

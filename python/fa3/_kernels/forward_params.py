@@ -7,25 +7,10 @@ import torch
 
 from .._jit.tensor_map import TensorMap
 from .pack_mask import MaskBits
-from .rows import Lengths, Packing, Rows
+from .rows import Lengths, Packing, PerHead, Rows
 from .schedule import Schedule
 
 MAX_CAPTURED_DIMS = 4
-
-
-class PerHead(ctypes.Structure):
-    """Float32 data by (batch, head). A descale with null `data` is 1."""
-
-    _fields_ = (("data", ctypes.c_void_p), ("batch_stride", ctypes.c_int64), ("head_stride", ctypes.c_int64))
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor | None) -> "PerHead":
-        if tensor is None:
-            return _ABSENT
-        return cls(tensor.data_ptr(), *(tensor.stride()[:2] if tensor.numel() > 1 else (0, 0)))
-
-
-_ABSENT = PerHead()
 
 
 class Captured(ctypes.Structure):

@@ -41,6 +41,21 @@ class Rows(ctypes.Structure):
         return cls(tensor.data_ptr(), batch * size if tensor.shape[0] > 1 else 0, token * size, head * size)
 
 
+class PerHead(ctypes.Structure):
+    """Float32 data by (batch, head). A descale with null `data` is 1."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("batch_stride", ctypes.c_int64), ("head_stride", ctypes.c_int64))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor | None) -> "PerHead":
+        if tensor is None:
+            return _ABSENT
+        return cls(tensor.data_ptr(), *(tensor.stride()[:2] if tensor.numel() > 1 else (0, 0)))
+
+
+_ABSENT = PerHead()
+
+
 class Lengths(ctypes.Structure):
     """`tokens` is the size of the tensor's token axis. Only a ragged batch has `offsets`."""
 

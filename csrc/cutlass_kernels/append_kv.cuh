@@ -1,0 +1,54 @@
+// Writes new tokens of K and V into a paged cache. A block of threads has one token.
+#pragma once
+
+#include "csrc/cutlass_kernels/channels.cuh"
+#include "csrc/cutlass_kernels/rows.cuh"
+
+namespace fa3 {
+
+template <class Config, class Side>
+CUTE_DEVICE void append_token(Side const& side, int heads, int batch, int token, int page, int slot) {
+  using From = Channels<typename Config::Element, Config::kChannels>;
+  using To = Channels<typename Config::Storage, Config::kChannels>;
+  uint32_t const units = side.channels / Config::kChannels;
+  for (uint32_t at = threadIdx.x; at < heads * units; at += Config::kThreads) {
+    int const head = at / units, channel = at % units * Config::kChannels;
+    From const from =
+        *reinterpret_cast<From const*>(row_address(side.source, batch, token, head) + channel * side.source_step);
+    To& to = *reinterpret_cast<To*>(row_address(side.cache, page, slot, head) + channel * side.cache_step);
+    if constexpr (is_same_v<From, To>) {
+      to = from;
+    } else {
+      float const descale = side.descale.data != nullptr ? *for_head(side.descale, batch, head) : side.host_descale;
+      To rounded;  // which saturates
+      CUTE_UNROLL
+      for (int i = 0; i < Config::kChannels; ++i) {
+        rounded.values[i] = typename Config::Storage(__fdiv_rn(float(from.values[i]), descale));
+      }
+      to = rounded;
+    }
+  }
+}
+
+// A token that has no valid place is dropped. Clamping it would overwrite another.
+template <class Config, class Params>
+CUTE_DEVICE void append_kv(Params const& params) {
+  wait_for_previous_kernel();
+  auto const& lengths = params.lengths;
+  int batch = blockIdx.x / lengths.tokens, token = blockIdx.x % lengths.tokens;
+  Span span{0, lengths.tokens};
+  if (lengths.offsets != nullptr) {
+    batch = last_at_most(token, lengths.sequences, [&](int each) { return span_of<true>(lengths, each).start; });
+    span = span_of<true>(lengths, batch);
+  }
+  int const present = static_cast<int const*>(params.cache_seqlens)[batch * params.seqlens_stride];
+  uint32_t const nth = token - span.start, position = present + nth, entry = position / params.page_size;
+  if (nth >= span.length || present < 0 || entry >= params.table_entries) return;
+  int const page =
+      static_cast<int const*>(params.page_table)[batch * params.table_stride + entry * params.entry_stride];
+  if (page < 0 || page >= params.pages) return;
+  append_token<Config>(params.k, params.heads, batch, token, page, position % params.page_size);
+  append_token<Config>(params.v, params.heads, batch, token, page, position % params.page_size);
+}
+
+}  // namespace fa3

@@ -1,0 +1,65 @@
+"""Checks a paged cache and its page table."""
+
+from typing import Any
+
+import torch
+
+from ._checks import MAX_LENGTH, check_same_device, check_tensor
+from ._kernels.common import FP8_STORAGE
+from ._kernels.tiles import MAX_HEAD_DIM
+
+CACHE_DTYPES = (torch.bfloat16, torch.float16, *FP8_STORAGE)
+
+
+def check_cache(k_cache: Any, v_cache: Any, page_table: Any, cache_seqlens: Any) -> None:
+    named = {"k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "cache_seqlens": cache_seqlens}
+    for name, tensor in named.items():
+        check_tensor(name, tensor)
+        check_same_device(name, tensor.device, k_cache.device, "k_cache")
+    for name in ("k_cache", "v_cache"):
+        shape = tuple(named[name].shape)
+        if len(shape) != 4 or shape[1] < 1 or not 1 <= shape[3] <= MAX_HEAD_DIM or max(shape) >= 2**31:
+            raise ValueError(
+                f"{name} has shape {shape}, but must be (pages, page_size, kv_heads, dim), "
+                f"with a page size of at least 1 and a dim of 1 to {MAX_HEAD_DIM}"
+            )
+    if k_cache.dtype not in CACHE_DTYPES:
+        raise TypeError(
+            f"k_cache has dtype {k_cache.dtype}; the supported dtypes are {', '.join(map(str, CACHE_DTYPES))}"
+        )
+    if v_cache.dtype != k_cache.dtype:
+        raise TypeError(f"v_cache has dtype {v_cache.dtype}, but must have k_cache's, {k_cache.dtype}")
+    if v_cache.shape[:3] != k_cache.shape[:3]:
+        raise ValueError(
+            f"v_cache has shape {tuple(v_cache.shape)}, but must start as k_cache's, {tuple(k_cache.shape)}"
+        )
+    for name in ("page_table", "cache_seqlens"):
+        if named[name].dtype != torch.int32:
+            raise TypeError(f"{name} has dtype {named[name].dtype}, but must be torch.int32")
+    if page_table.ndim != 2 or max(page_table.shape) > MAX_LENGTH:
+        raise ValueError(f"page_table has shape {tuple(page_table.shape)}, but must be (batch, max_pages)")
+    if cache_seqlens.shape != page_table.shape[:1]:
+        raise ValueError(
+            f"cache_seqlens has shape {tuple(cache_seqlens.shape)}, but must be (batch,) = ({len(page_table)},)"
+        )
+
+
+def find_slots(
+    cache: torch.Tensor, page_table: torch.Tensor, starts: list[int], counts: list[int]
+) -> list[tuple[int, int]]:
+    """The page and the slot of `counts[i]` tokens of each request i, from position `starts[i]`. Names a bad request."""
+    (pages, page_size), slots = cache.shape[:2], []
+    for request, (table, start, count) in enumerate(zip(page_table.tolist(), starts, counts, strict=True)):
+        if count and not 0 <= start <= len(table) * page_size - count:
+            raise ValueError(
+                f"request {request} needs positions {start} to {start + count - 1} by cache_seqlens, "
+                f"but page_table holds 0 to {len(table) * page_size - 1}"
+            )
+        for entry, slot in (divmod(position, page_size) for position in range(start, start + count)):
+            if not 0 <= table[entry] < pages:
+                raise ValueError(
+                    f"request {request} needs page_table[{request}, {entry}], which is {table[entry]}, "
+                    f"but the cache has pages 0 to {pages - 1}"
+                )
+            slots.append((table[entry], slot))
+    return slots
