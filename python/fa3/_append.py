@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ._checks import check_device, check_same_device, check_shape, check_tensor, reads_values
+from ._checks import check_device, check_same_device, check_shape, check_tensor, check_writable, reads_values
 from ._kernels.append import NewTokens, run_append
 from ._kernels.common import FP8_STORAGE, as_bits, untraced
-from ._memory import may_overlap, may_overlap_itself
+from ._memory import may_overlap
 from ._paged_cache import check_cache, find_slots
 from ._ragged import check_offset_tensor, check_offset_values
 from ._validate import Descale, split_descale
@@ -97,10 +97,7 @@ def _check_new(name: str, source: Any, cache: torch.Tensor, descale: Any, batch:
         )
     if descale is not None and not quantizes:
         raise ValueError(f"{name}_descale is only for 16-bit tokens and an FP8 cache, but both are {cache.dtype}")
-    if may_overlap_itself(cache.shape, cache.stride()):
-        raise ValueError(
-            f"{name}_cache has strides {cache.stride()}, which overlap; each element needs memory of its own"
-        )
+    check_writable(f"{name}_cache", cache)
     factor, tensor = split_descale(f"{name}_descale", descale, cache, batch)
     if abs(factor) < 1e-30:
         raise ValueError(f"{name}_descale is {factor}, but must be at least 1e-30 in size")

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from ._kernels.common import DTYPE_NAMES
 from ._kernels.tiles import MAX_HEAD_DIM
+from ._memory import may_overlap_itself
 
 MAX_LENGTH = 2**30
 _LARGEST_SCALE = 1e30  # leaves room in float32 for the change of base
@@ -62,6 +63,11 @@ def check_device(name: str, device: torch.device) -> None:
 def check_same_device(name: str, device: torch.device, wanted: torch.device, owner: str = "q") -> None:
     if device != wanted:
         raise ValueError(f"{name} is on {device}, but must be on {owner}'s device, {wanted}")
+
+
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    if may_overlap_itself(tensor.shape, tensor.stride()):
+        raise ValueError(f"{name} has strides {tensor.stride()}, which overlap; each element needs memory of its own")
 
 
 def reads_values(tensor: torch.Tensor) -> bool:

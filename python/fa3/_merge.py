@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._checks import MAX_LENGTH, check_device, check_tensor
+from ._checks import MAX_LENGTH, check_device, check_same_device, check_tensor
 from ._kernels.common import untraced
 from ._kernels.merge import MOST_SOURCES, run_merge
 
@@ -78,8 +78,7 @@ def _check_fit(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> None:
     found, wanted = (len(lses) * len(lse), *lse.shape[1:]), (len(outs) * len(out), *batch, heads, tokens)
     if found != wanted:
         raise ValueError(f"lses has parts and shape {found}, but must have {wanted} to match outs")
-    if lse.device != out.device:
-        raise ValueError(f"lses is on {lse.device}, but must be with outs on {out.device}")
+    check_same_device("lses", lse.device, out.device, "outs")
     check_device("outs", out.device)
 
 

@@ -5,9 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._checks import check_device, check_dtype, check_flag, check_same_device, check_scale, check_shape, check_tensor
+from ._checks import (
+    check_device,
+    check_dtype,
+    check_flag,
+    check_same_device,
+    check_scale,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 from ._kernels.common import FP8, FP8_STORAGE, output_dtype
-from ._memory import may_overlap_itself
 from ._transposed_v import TransposedV
 
 Descale = float | torch.Tensor | None
@@ -100,5 +108,4 @@ def check_out(out: Any, q: torch.Tensor, value_dim: int) -> None:
     if out.dtype != dtype:
         raise TypeError(f"out has dtype {out.dtype}, but must be {dtype} for {q.dtype} inputs")
     check_same_device("out", out.device, q.device)
-    if may_overlap_itself(out.shape, out.stride()):
-        raise ValueError(f"out has strides {out.stride()}, which overlap; each element needs memory of its own")
+    check_writable("out", out)
