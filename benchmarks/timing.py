@@ -40,9 +40,9 @@ def _elapsed_ms(work: Callable[[], object], repeats: int = 1) -> float:
 class Burst:
     """A graph of as many calls as take about 4 ms. `output` is the last call's."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, fewest_calls: int = 1) -> None:
         call()
-        self.calls = min(max(round(_BURST_MS / _elapsed_ms(call, 2)), 1), _MOST_CALLS)
+        self.calls = min(max(round(_BURST_MS / _elapsed_ms(call, 2)), fewest_calls), _MOST_CALLS)
         self._call, self._graph = call, torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
         with torch.cuda.stream(stream):

@@ -12,7 +12,8 @@ import torch
 
 import fa3
 from fa3._jit import cache, compiler
-from fa3._kernels.forward import Scales, run_forward
+from fa3._kernels.call import Scales
+from fa3._kernels.forward import run_forward
 from fa3._kernels.forward_variant import Features, ForwardVariant, choose_variant
 from fa3._kernels.tiles import HEAD_DIMS, SHARED_LIMIT, Tiling, has_short_rows
 
@@ -63,7 +64,7 @@ def _entry(variant: ForwardVariant, inputs: Inputs, _causal: bool, scale: float)
     out = torch.empty_like(q, dtype=variant.out_dtype)
 
     def call() -> torch.Tensor:
-        run_forward(variant, q, k, values, out, None, Scales(scale))
+        run_forward(variant, (q, k, values, out), None, Scales(scale))
         return out
 
     return Entry(call)

@@ -17,8 +17,8 @@ def demonstrate() -> None:
 
     start = time.perf_counter()
     compiled = fa3.precompile(dtypes=[torch.bfloat16], head_dims=[128], causal=True, progress=False)
-    outcome = f"compiled in {time.perf_counter() - start:.1f} s" if compiled else "was compiled before, and is cached"
-    print(f"The BF16 causal kernel for head dim 128 {outcome}.")
+    outcome = f"compiled in {time.perf_counter() - start:.1f} s" if compiled else "were compiled before, and are cached"
+    print(f"The BF16 causal kernels for head dim 128 {outcome}.")
 
     q, k, v = torch.randn(3, 1, 512, 4, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
     error = relative_error(fa3.forward(q, k, v, causal=True), exact_attention((q, k, v), causal=True))

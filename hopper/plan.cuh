@@ -2,8 +2,8 @@
 // tokens of no sequence.
 #pragma once
 
-#include "csrc/cutlass_kernels/fragment.cuh"
-#include "hopper/tile_queue.cuh"
+#include "hopper/parts.cuh"
+#include "hopper/split_plan.cuh"
 
 namespace fa3 {
 
@@ -12,12 +12,7 @@ template <int Threads>
 CUTE_DEVICE uint32_t sum_before(uint32_t value, uint32_t& carry) {
   __shared__ uint32_t warp_sums[Threads / 32];
   int const lane = lane_index(), warp = threadIdx.x / 32;
-  uint32_t sum = value;
-  CUTE_UNROLL
-  for (int step = 1; step < 32; step *= 2) {
-    uint32_t const earlier = __shfl_up_sync(kAllLanes, sum, step);
-    if (lane >= step) sum += earlier;
-  }
+  uint32_t sum = sum_through_lane(value);
   __syncthreads();
   if (lane == 31) warp_sums[warp] = sum;
   __syncthreads();
@@ -28,23 +23,24 @@ CUTE_DEVICE uint32_t sum_before(uint32_t value, uint32_t& carry) {
 }
 
 // A counting sort by keys, eight buckets to an octave. Ties fall in any order, which changes no result.
-template <int Threads, class Params>
+template <class Config, class Params>
 CUTE_DEVICE void sort_sequences(Params const& params, QueueState& state) {
-  static_assert(Threads == 256, "a thread for each bucket");
-  __shared__ uint32_t slots[Threads];
+  constexpr int threads = Config::kThreads;
+  static_assert(threads == 256, "a thread for each bucket");
+  __shared__ uint32_t slots[threads];
   auto bucket = [&](int batch) {
-    float const keys = span_of<true>(params.k_lengths, batch).length + 1;
-    return Threads - 1 - (__float_as_uint(keys) - __float_as_uint(1.f) >> 20);
+    float const keys = Sequence::of<Config>(params, batch).keys + 1;
+    return threads - 1 - (__float_as_uint(keys) - __float_as_uint(1.f) >> 20);
   };
   int const sequences = params.q_lengths.sequences;
   slots[threadIdx.x] = 0;
   __syncthreads();
-  for (int batch = threadIdx.x; batch < sequences; batch += Threads) atomicAdd(&slots[bucket(batch)], 1);
+  for (int batch = threadIdx.x; batch < sequences; batch += threads) atomicAdd(&slots[bucket(batch)], 1);
   __syncthreads();
   uint32_t total = 0;
-  slots[threadIdx.x] = sum_before<Threads>(slots[threadIdx.x], total);
+  slots[threadIdx.x] = sum_before<threads>(slots[threadIdx.x], total);
   __syncthreads();
-  for (int batch = threadIdx.x; batch < sequences; batch += Threads) {
+  for (int batch = threadIdx.x; batch < sequences; batch += threads) {
     state.sequences[atomicAdd(&slots[bucket(batch)], 1)].batch = batch;
   }
   __syncthreads();
@@ -53,43 +49,32 @@ CUTE_DEVICE void sort_sequences(Params const& params, QueueState& state) {
 template <class Config, class Params>
 CUTE_DEVICE void list_sequences(Params const& params) {
   auto& state = *static_cast<QueueState*>(params.queue);
-  sort_sequences<Config::kThreads>(params, state);
-  uint32_t tiles = 0;
+  sort_sequences<Config>(params, state);
+  bool const may_split = params.most_parts > 1;
+  uint32_t const part_keys = may_split ? choose_part_keys<Config>(params) : kUnsplit;
+  uint32_t tiles = 0, slots = 0;
   for (int first = 0; first < params.q_lengths.sequences; first += Config::kThreads) {
     int const rank = first + threadIdx.x;
     bool const present = rank < params.q_lengths.sequences;
-    uint32_t const queries = present ? span_of<true>(params.q_lengths, state.sequences[rank].batch).length : 0;
-    uint32_t const own = ceil_div(queries * params.packing.heads, uint32_t(Config::kTileRows)) * params.streams;
-    uint32_t const before = sum_before<Config::kThreads>(own, tiles);
-    if (present) state.sequences[rank].first_tile = before;
+    Load const load = present ? Load::of<Config>(params, state.sequences[rank].batch) : Load{};
+    uint32_t const parts = load.parts(part_keys), own = load.tiles * parts;
+    uint32_t const first_tile = sum_before<Config::kThreads>(own, tiles);
+    uint32_t const first_slot = may_split ? sum_before<Config::kThreads>(parts > 1 ? own : 0, slots) : 0;
+    if (present) state.sequences[rank] = {state.sequences[rank].batch, first_tile, parts, first_slot};
   }
-  if (threadIdx.x == 0) state.tiles = ::min(tiles, params.most_tiles);  // only overlapping sequences have more
-}
-
-template <class Config, class Params>
-CUTE_DEVICE void clear_unused_tokens(Params const& params) {
-  auto const& lengths = params.q_lengths;
-  Span const last = span_of<true>(lengths, lengths.sequences - 1);
-  int const begin = span_of<true>(lengths, 0).start, used = ::max(last.start + last.length - begin, 0);
-  uint32_t const heads = params.streams * params.packing.heads;
-  for (int unused = blockIdx.x - 1; unused < lengths.tokens - used; unused += gridDim.x - 1) {
-    int const token = unused < begin ? unused : unused + used;
-    for (uint32_t at = threadIdx.x; at < heads * params.out_units; at += Config::kThreads) {
-      uint32_t const head = at / params.out_units, unit = at % params.out_units;
-      reinterpret_cast<uint4*>(row_address(params.out_rows, 0, token, head))[unit] = {};
-      if (params.lse != nullptr && unit == 0) {
-        static_cast<float*>(params.lse)[int64_t(head) * lengths.tokens + token] = minus_infinity();
-      }
-    }
+  // Only overlapping sequences have more.
+  if (threadIdx.x == 0) state.tiles = ::min(tiles, params.schedule.tiles + params.workspace.slots);
+  for (int slot = threadIdx.x; slot < params.workspace.slots; slot += Config::kThreads) {
+    workspace_of(params).record(slot).split.parts = 0;
   }
 }
 
 template <class Config, class Params>
 CUTE_DEVICE void plan(Params const& params) {
   wait_for_previous_kernel();
-  if (blockIdx.x > 0) return clear_unused_tokens<Config>(params);
+  if (blockIdx.x > 0) return clear_unused_tokens<Config::kThreads>(params, blockIdx.x - 1, gridDim.x - 1);
   if (threadIdx.x == 0) static_cast<QueueState*>(params.queue)->claimed = 0;
-  if (params.q_lengths.offsets != nullptr) list_sequences<Config>(params);
+  if constexpr (Config::kRagged || Config::kPaged) list_sequences<Config>(params);
 }
 
 }  // namespace fa3

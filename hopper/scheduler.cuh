@@ -9,8 +9,18 @@ namespace fa3 {
 
 // A stream is a query head, or the heads that are packed into the same rows.
 struct TilePlace {
-  int batch, stream, row_tile;
+  int batch, stream, row_tile;  // where tiles are split, row_tile counts their parts
   Sequence sequence;
+  int parts, slot;
+};
+
+// One of the parts that a tile's keys are split into. Unless it is the only one, it has a slot in the workspace.
+struct Split {
+  int part, parts;
+  int first_slot, later_slots;
+
+  CUTE_DEVICE int slot_of(int other) const { return other == 0 ? first_slot : later_slots + other; }
+  CUTE_DEVICE int slot() const { return slot_of(part); }
 };
 
 // One thread works this out and publishes it, so all who follow it agree on the trip count.
@@ -21,11 +31,18 @@ struct WorkTile {
   Sequence sequence;
   ScoreScale scale;
   float out_scale;
+  Split split;
 };
 
 template <class Traits, class Params>
 CUTE_DEVICE RowPlace place_in(WorkTile const& tile, Params const& params, int row) {
   return place_of<Traits::kPacked>(params.packing, tile.head, tile.row + row);
+}
+
+// How many of a tile's rows are queries.
+template <class Traits, class Params>
+CUTE_DEVICE int rows_in(WorkTile const& tile, Params const& params) {
+  return ::min(int(tile.sequence.queries * rows_per_token<Traits::kPacked>(params.packing)) - tile.row, Traits::kRows);
 }
 
 template <class Traits, class Params>
@@ -35,13 +52,13 @@ CUTE_DEVICE typename Traits::KeyMask mask_of(WorkTile const& tile, Params const&
 
 template <class Traits>
 CUTE_DEVICE int key_of(WorkTile const& tile, int block) {
-  return (Traits::kWindowed ? tile.first_key : 0) + block * Traits::kKeys;
+  return (Traits::kHasFirstKey ? tile.first_key : 0) + block * Traits::kKeys;
 }
 
 template <class Traits, class Params>
 CUTE_DEVICE void describe_scales(WorkTile& tile, Params const& params, int stream) {
   auto read = [&](auto const& descale) {
-    return Traits::kFp8 && descale.data != nullptr ? *for_head(descale, tile.batch, tile.kv_head) : 1.f;
+    return Traits::kDescaled && descale.data != nullptr ? *for_head(descale, tile.batch, tile.kv_head) : 1.f;
   };
   float q_descale;
   if constexpr (Traits::kQuantized) {  // the quantiser leaves a descale for each tile of each stream
@@ -56,6 +73,18 @@ CUTE_DEVICE void describe_scales(WorkTile& tile, Params const& params, int strea
   tile.out_scale = params.out_scale * read(params.v_descale);
 }
 
+// A part that is left with no block gets one past the last key, which is fully masked.
+template <class Traits>
+CUTE_DEVICE void keep_own_part(WorkTile& tile, TilePlace const& place) {
+  uint32_t const part = uint32_t(place.row_tile) % place.parts;
+  uint32_t const each = uint32_t(tile.blocks) / place.parts, longer = uint32_t(tile.blocks) % place.parts;
+  int const blocks = each + (part < longer), first_slot = place.slot - part;
+  tile.split = {int(part), place.parts, first_slot, first_slot};
+  tile.first_key = blocks == 0 ? round_up(tile.sequence.keys, Traits::kKeys)
+                               : key_of<Traits>(tile, part * each + ::min(part, longer));
+  tile.blocks = ::max(blocks, 1);
+}
+
 template <class Traits, class Params>
 CUTE_DEVICE void describe_tile(WorkTile& tile, Params const& params, TilePlace const& place) {
   tile.batch = place.batch;
@@ -63,7 +92,8 @@ CUTE_DEVICE void describe_tile(WorkTile& tile, Params const& params, TilePlace c
   tile.kv_head = uint32_t(place.stream) / params.streams_per_kv_head;
   tile.sequence = place.sequence;
   // The blocks of a cluster share their loads, so all visit the keys that any of them needs.
-  int const cluster_rows = params.cluster_size * Traits::kRows, first_row = place.row_tile * cluster_rows;
+  int const cluster_rows = params.cluster_size * Traits::kRows;
+  int const first_row = (Traits::kSplit ? uint32_t(place.row_tile) / place.parts : place.row_tile) * cluster_rows;
   tile.row = first_row + block_rank_in_cluster() * Traits::kRows;
   auto token = [&](int row) { return place_of<Traits::kPacked>(params.packing, 0, row).token; };
   BlockRange const range =
@@ -71,6 +101,7 @@ CUTE_DEVICE void describe_tile(WorkTile& tile, Params const& params, TilePlace c
           .template blocks<Traits::kKeyAlignment>(token(first_row), token(first_row + cluster_rows - 1));
   tile.first_key = range.first_key;
   tile.blocks = range.blocks;
+  if constexpr (Traits::kSplit) keep_own_part<Traits>(tile, place);
   describe_scales<Traits>(tile, params, place.stream);
 }
 

@@ -25,11 +25,14 @@ struct ScoreScale {
     return {fabsf(scale) * log2_e, copysignf(1.f, scale)};
   }
 
-  CUTE_DEVICE bool needs_sign() const { return factor != 1.f; }
+  template <class Traits>
+  CUTE_DEVICE bool needs_sign() const {
+    return !Traits::kTransforms && factor != 1.f;
+  }
 
-  template <class Scores>
+  template <class Traits, class Scores>
   CUTE_DEVICE void apply_sign(Scores& scores) const {
-    if (!any_lane(needs_sign())) return;
+    if (Traits::kTransforms || !any_lane(needs_sign<Traits>())) return;
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) scores.data()[i] *= factor;
   }

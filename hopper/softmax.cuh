@@ -15,11 +15,24 @@ struct Peaks {
   float value[2];
 };
 
+// `total` is the whole row's sum; it is zero when the row saw no key.
+CUTE_DEVICE float normalizer(float total) { return total == 0.f ? 0.f : __fdividef(1.f, total); }
+
+constexpr float kLn2 = 0.69314718056f;
+
+// A denominator of total * 2^peak. As one logarithm it would lose the total beside a huge peak.
+struct alignas(8) RowWeight {
+  float peak, total;
+
+  CUTE_DEVICE float log_sum_exp() const { return total == 0.f ? minus_infinity() : (peak + __log2f(total)) * kLn2; }
+};
+
 // A score's weight is 2^(gain (score - top) + kOffset). `top` follows the maximum lazily: it stays put until a weight
 // would pass 2^(kOffset + kSlack), which is all that the weights' type holds.
 template <class Element>
 struct Softmax {
   static constexpr float kOffset = sizeof(Element) == 1 ? 6.f : 3.f;
+  static constexpr float kUnit = 1.f / (1 << int(kOffset));
   static constexpr float kSlack = sizeof(Element) == 1 ? 2.8f : 12.f;
   static constexpr float kPeakMargin = 4.f;  // less is more exact, but slows rows of plain noise
 
@@ -40,6 +53,13 @@ struct Softmax {
       sum[r] = 0.f;
     }
     adopt_top(scores, peaks);
+  }
+
+  // Before any block. The first one then outgrows it.
+  CUTE_DEVICE void start_empty(float tile_gain) {
+    gain = tile_gain;
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) top[r] = -kLargestFloat, limit[r] = minus_infinity(), bias[r] = sum[r] = 0.f;
   }
 
   template <class Scores>
@@ -79,12 +99,18 @@ struct Softmax {
     return rescale;
   }
 
-  // `total` is the whole row's sum; it is zero when the row saw no key.
-  static CUTE_DEVICE float normalizer(float total) { return total == 0.f ? 0.f : __fdividef(1.f, total); }
+  // Unless the tensor cores made the sums, each lane has its own.
+  CUTE_DEVICE float row_total(int r) const {
+    return reduce_row(sum[r], [](float a, float b) { return a + b; });
+  }
+
+  // Values that go with it must be multiplied by kUnit.
+  CUTE_DEVICE RowWeight weight(int r, float total) const {
+    return {total == 0.f ? -kLargestFloat : fminf(fmaxf(top[r] * gain, -kLargestFloat), kLargestFloat), total * kUnit};
+  }
 
   CUTE_DEVICE float log_sum_exp(int r, float total) const {
-    constexpr float ln_2 = 0.69314718056f;
-    return total == 0.f ? minus_infinity() : fmaf(top[r], gain, __log2f(total) - kOffset) * ln_2;
+    return total == 0.f ? minus_infinity() : fmaf(top[r], gain, __log2f(total) - kOffset) * kLn2;
   }
 
  private:

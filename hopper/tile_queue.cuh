@@ -5,12 +5,12 @@
 
 namespace fa3 {
 
-// One call's own memory, so streams and graph replays share nothing. hopper/plan.cuh fills it. A dense batch has only
-// the counter.
+// One call's own memory, so streams and graph replays share nothing. hopper/plan.cuh fills it. Where all lengths are
+// the same it has only the counter.
 struct QueueState {
   uint32_t claimed, tiles;
   struct {
-    uint32_t batch, first_tile;
+    uint32_t batch, first_tile, parts, first_slot;
   } sequences[1];  // and the others after it, by falling length
 };
 
@@ -18,7 +18,7 @@ template <class Traits, class Params>
 struct TileQueue {
   Params const& params;
 
-  CUTE_DEVICE uint32_t size() const { return Traits::kRagged ? state().tiles : params.schedule.tiles; }
+  CUTE_DEVICE uint32_t size() const { return Traits::kListed ? state().tiles : params.schedule.tiles; }
 
   // A worker's first tile needs no claim. The whole warp takes part, here and in find().
   static CUTE_DEVICE uint32_t first() { return blockIdx.x; }
@@ -28,18 +28,22 @@ struct TileQueue {
 
   // False only if the offsets are bad.
   CUTE_DEVICE bool find(uint32_t index, TilePlace& place) const {
-    if constexpr (Traits::kRagged) {
+    if constexpr (Traits::kListed) {
       auto const* sequences = state().sequences;
       int const rank =
           last_at_most(index, params.q_lengths.sequences, [&](int at) { return sequences[at].first_tile; });
       place.batch = sequences[rank].batch;
-      place.sequence = Sequence::of<true>(params, place.batch);
+      place.sequence = Sequence::of<Traits>(params, place.batch);
       index -= sequences[rank].first_tile;
-      uint32_t const row_tiles = ceil_div(place.sequence.queries * params.packing.heads, uint32_t(Traits::kRows));
+      place.parts = Traits::kSplit ? sequences[rank].parts : 1;
+      uint32_t const row_tiles =
+          ceil_div(place.sequence.queries * params.packing.heads, uint32_t(Traits::kRows)) * place.parts;
       if (index >= row_tiles * params.streams) return false;
       find_in_streams(index, params.streams, row_tiles, place);
+      if (Traits::kSplit) place.slot += sequences[rank].first_slot;
     } else {
-      place.sequence = Sequence::of<false>(params, 0);
+      place.parts = params.most_parts;
+      place.sequence = Sequence::of<Traits>(params, 0);
       find_in_streams(index, params.q_lengths.sequences * params.streams, params.schedule.row_tiles, place);
       place.batch = place.stream / params.streams;
       place.stream %= params.streams;
@@ -60,6 +64,7 @@ struct TileQueue {
     index -= first * row_tiles;
     place.stream = first + index % width;
     place.row_tile = row_tiles - 1 - index / width;
+    place.slot = place.stream * row_tiles + place.row_tile;
   }
 };
 

@@ -14,9 +14,10 @@ import torch
 import fa3
 
 ROOT = Path(__file__).parents[1]
-BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+BF16, FP16, FP8, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 TOLERANCE = {BF16: 0.005, FP16: 0.001, FP8: 0.03}
 QUANTIZED_TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
+_LSE_SLACK = (1e-4, 1e-5)  # absolute and relative
 FEATURES = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "mask", "score_mod")
 
 all_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16, FP8], ids=["bf16", "fp16", "fp8"])
@@ -114,6 +115,18 @@ def error(got, want):
     return float((got.double() - want).norm() / want.norm().clamp(min=1e-300))
 
 
+def compare(got, wanted, tolerance, lse_slack=_LSE_SLACK, softcap=None):
+    (out, lse), (want, want_lse) = got, wanted
+    assert error(out, want) < tolerance
+    # The norm over everything could hide one wrong row, or one wrong head.
+    row_errors = (out.double() - want).norm(dim=-1)
+    assert (row_errors <= 6 * tolerance * (want.norm(dim=-1) + want.norm(dim=-1).mean())).all()
+    assert torch.equal(lse.isinf(), want_lse.isinf())
+    if lse_slack:
+        tanh_error = 2**-11 if softcap else 0
+        torch.testing.assert_close(lse.double(), want_lse, atol=lse_slack[0], rtol=lse_slack[1] + tanh_error)
+
+
 def check(q, k, v, *offsets, tolerance=None, **options):
     """Runs forward or forward_varlen into a poisoned output, and compares it and the LSE with the reference."""
     options.setdefault("out", poisoned_like(q, v.shape[-1]))
@@ -122,17 +135,9 @@ def check(q, k, v, *offsets, tolerance=None, **options):
     out, lse = (fa3.forward_varlen if offsets else fa3.forward)(q, k, v, *offsets, return_lse=True, **options)
     quantized = options.get("fp8") and q.dtype != FP8
     tolerance = tolerance or (QUANTIZED_TOLERANCE if quantized else TOLERANCE[q.dtype])
-    assert error(out, want) < tolerance
-    # The norm over everything could hide one wrong row, or one wrong head.
-    row_errors = (out.double() - want).norm(dim=-1)
-    assert (row_errors <= 6 * tolerance * (want.norm(dim=-1) + want.norm(dim=-1).mean())).all()
-    assert torch.equal(lse.isinf(), want_lse.isinf())
-    if not quantized:
-        # An FP8 row may be summed from rounded weights, each up to 1/16 off; its scores are summed in 14 bits.
-        slack = {"atol": 0.1, "rtol": 1e-3} if q.dtype == FP8 else {"atol": 1e-4, "rtol": 1e-5}
-        if options.get("softcap"):  # the GPU's tanh is within 2^-11
-            slack["rtol"] += 2**-11
-        torch.testing.assert_close(lse.double(), want_lse, **slack)
+    # An FP8 row may be summed from rounded weights, each up to 1/16 off; its scores are summed in 14 bits.
+    lse_slack = None if quantized else (0.1, 1e-3) if q.dtype == FP8 else _LSE_SLACK
+    compare((out, lse), (want, want_lse), tolerance, lse_slack, options.get("softcap"))
     return out, lse
 
 

@@ -7,23 +7,14 @@ import pytest
 import torch
 
 import fa3
-from support import BF16, FP8, FP16, draw, offsets_of, run_under_memcheck
-
-E5M2 = torch.float8_e5m2
-LAYOUTS = {  # of K's and V's caches in one (2, pages, page_size, heads, dim) tensor: the order in which it is stored
-    "nhd": (0, 1, 2, 3, 4),
-    "hnd": (0, 1, 3, 2, 4),
-    "interleaved": (1, 2, 0, 3, 4),
-    "channels-first": (0, 1, 3, 4, 2),
-}
+from paged import LAYOUTS, nan_caches
+from support import BF16, E5M2, FP8, FP16, draw, offsets_of, run_under_memcheck
 
 
 def make_cache(device, dtype, requests, entries, page_size, dim=16, layout="nhd"):
     """Both caches, full of NaN, and a shuffled page table."""
-    shape, order = (2, requests * entries, page_size, 3, dim), LAYOUTS[layout]
-    stored = torch.full([shape[axis] for axis in order], math.nan).to(dtype).to(device)
     table = torch.randperm(requests * entries, dtype=torch.int32).view(requests, entries)
-    return stored.permute([order.index(axis) for axis in range(5)]), table.to(device)
+    return nan_caches(requests * entries, page_size, 3, dim, layout).to(dtype).to(device), table.to(device)
 
 
 def by_request(caches, table):

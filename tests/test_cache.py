@@ -1,6 +1,7 @@
 """The disk cache, and finding the toolchain."""
 
 import dataclasses
+import functools
 import shutil
 
 import pytest
@@ -53,7 +54,8 @@ def test_an_unwritable_cache_is_a_warning_except_to_precompile(folder):
 def test_the_key_follows_the_headers_but_not_their_place(tmp_path, monkeypatch):
     for tree in toolchain.SOURCE_TREES:
         shutil.copytree(ROOT / tree, tmp_path / tree)
-    here, fresh = toolchain.fingerprint(), toolchain.fingerprint.__wrapped__
+    headers = ("hopper/forward/kernel.cuh",)
+    here, fresh = toolchain.fingerprint(headers), functools.partial(toolchain.fingerprint.__wrapped__, headers)
     monkeypatch.setattr(toolchain, "source_root", lambda: tmp_path)
     assert fresh() == here
     with monkeypatch.context() as patch:

@@ -18,7 +18,7 @@ def test_precompile_shows_progress_and_skips_what_is_there(tmp_path, monkeypatch
     monkeypatch.setenv("FA3_CACHE_DIR", str(tmp_path))
     assert _main(["precompile", "--dtype", "fp8", "--head-dim", "64", "--mask", "causal"]) == 0
     printed = capsys.readouterr()
-    assert "[3/3]" in printed.err and "Compiled 3 new kernels" in printed.out
+    assert "[7/7]" in printed.err and "Compiled 7 new kernels" in printed.out
     assert fa3.precompile(dtypes=[torch.float8_e4m3fn], head_dims=[64], causal=True) == 0
 
 
@@ -31,7 +31,13 @@ def test_precompile_covers_what_features_launch(monkeypatch):
     )
     kernels = {f"fp8 {mask}ragged masked attention for head dim 192/128" for mask in ("", "causal ", "windowed ")}
     titles = {program.title for program in programs}
-    assert titles == kernels | {"the ragged V transpose for head dim 128", "the tile planner", "the mask packer"}
+    assert titles >= kernels | {"the ragged V transpose for head dim 128", "the ragged tile planner", "the mask packer"}
+    assert {"fp8 ragged masked decoding for head dim 192/128", "the merge of few split rows"} < titles
+
+    programs.clear()
+    _main(["precompile", "--dtype", "bf16", "--head-dim", "64", "--features", "paged", "--cache-dtype", "e5m2"])
+    kernels = {f"bf16 on e5m2 {kind} for head dim 64" for kind in ("paged decoding", "causal paged attention")}
+    assert kernels < {program.title for program in programs}
 
 
 def test_doctor_says_how_to_mend_each_problem(tmp_path):
@@ -53,7 +59,7 @@ USE_INSTALLED = """
 import sys, torch, fa3
 from fa3._jit import toolchain
 assert str(toolchain.source_root()).startswith(sys.argv[1])
-assert fa3.precompile(dtypes=[torch.bfloat16], head_dims=[128], causal=False) == 2
+assert fa3.precompile(dtypes=[torch.bfloat16], head_dims=[128], causal=False) == 6
 x = torch.full((1, 9, 1, 128), 3.0, device=sys.argv[2]).bfloat16()
 print(float(fa3.forward(x, x, x).mean()))
 """

@@ -8,16 +8,19 @@ import torch
 from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
 from fa3._kernels.append import append_program
+from fa3._kernels.decode import choose_decode_variant
+from fa3._kernels.forward_params import forward_params
 from fa3._kernels.forward_variant import Features, choose_variant
 from fa3._kernels.merge import merge_program
 from fa3._kernels.pack_mask import pack_mask_program
+from fa3._kernels.parts import combine_program
 from fa3._kernels.plan import plan_program
 from fa3._kernels.quantize import quantize_programs
 from fa3._kernels.tiles import HEAD_DIMS
 from fa3._kernels.transpose import transpose_program
 from fa3._score_mod.cpp import write_hook
 from fa3._score_mod.trace import trace
-from support import BF16, FP8, FP16
+from support import BF16, E5M2, FP8, FP16
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +34,15 @@ MODES = [
 ]
 ALIBI = write_hook(trace(lambda score, _, head, q, k: score + torch.ones(4)[head] * (k - q), torch.device("cpu")).steps)
 RAGGED = Features(causal=True, ragged=True, packed=True)
+SPLIT = Features(causal=True, packed=True, split=True)
+PAGED = SPLIT._replace(paged=True)
+# (Q's dtype, the cache's, head dim, V's head dim, features)
+DECODE_MODES = [
+    (BF16, BF16, 128, 128, PAGED),
+    (BF16, FP8, 128, 128, PAGED._replace(ragged=True, masked=True)),
+    (FP8, E5M2, 64, 64, PAGED._replace(softcap=True)),
+    (FP16, FP16, 256, 256, Features()),
+]
 # (dtype, head dim, V's head dim, features, fp8)
 FEATURE_MODES = [
     (BF16, 128, 128, RAGGED),
@@ -41,6 +53,8 @@ FEATURE_MODES = [
     (BF16, 128, 128, Features(masked=True)),
     (FP8, 256, 256, RAGGED._replace(masked=True)),
     (FP16, 128, 128, Features(causal=True, score_mod=ALIBI)),
+    (BF16, 128, 128, PAGED),
+    (BF16, 128, 128, SPLIT, True),
     (BF16, 96, 96),
     (BF16, 192, 128),
     (FP8, 192, 128),
@@ -58,7 +72,10 @@ PROGRAMS = [
     *quantize_programs(BF16, 128, 128, ragged=True),
     *(transpose_program(dim) for dim in HEAD_DIMS),
     transpose_program(72, ragged=True),
-    plan_program(),
+    plan_program(ragged=True, paged=True),
+    *(combine_program(BF16, forward_params(0), few_rows) for few_rows in (False, True)),
+    *(choose_decode_variant(*mode).program for mode in DECODE_MODES),
+    choose_variant(BF16, 128, 128, PAGED._replace(ragged=True), storage=FP8).program,
     merge_program(BF16),
     append_program(BF16, FP8, True),
     append_program(FP16, FP16, False),

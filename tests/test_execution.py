@@ -150,7 +150,7 @@ def test_import_then_fork_then_call(device):
 FIRST_CALL_IN_A_CAPTURE = """
 import torch, fa3
 from support import check, make_inputs
-inputs, graph = make_inputs("cuda", queries=4096), torch.cuda.CUDAGraph()
+inputs, graph = make_inputs("cuda", queries=4096, heads=16), torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     out = fa3.forward(*inputs)
 graph.replay()

@@ -35,6 +35,17 @@ CUTE_DEVICE uint32_t opaque(uint32_t value) {
 // Tells the compiler that all lanes agree, so that what depends on the value can live in uniform registers.
 CUTE_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+template <class Number>
+CUTE_DEVICE Number sum_through_lane(Number value) {
+  int const lane = lane_index();
+  CUTE_UNROLL
+  for (int step = 1; step < 32; step *= 2) {
+    Number const earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (lane >= step) value += earlier;
+  }
+  return value;
+}
+
 // Kernels start while the one before them drains. This call must come before any access to global memory.
 CUTE_DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");

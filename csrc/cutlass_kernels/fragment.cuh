@@ -19,6 +19,12 @@ CUTE_DEVICE int fragment_row(int r) { return 8 * r + lane_index() / 4; }
 template <class Fragment>
 constexpr int kColumnsPerThread = decltype(size<1>(typename Fragment::layout_type{}))::value;
 
+template <class Fragment>
+CUTE_DEVICE void set_to_zero(Fragment& fragment) {
+  CUTE_UNROLL
+  for (int i = 0; i < size(fragment); ++i) fragment.data()[i] = 0;
+}
+
 constexpr float kLargestFloat = 3.402823466e38f;
 CUTE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 

@@ -65,6 +65,12 @@ CUTE_DEVICE SequenceTile find_tile(Lengths const& lengths, uint32_t index, uint3
   return {batch, int(tile), span, tile < ceil_div(span.length * token_rows, uint32_t(TileRows))};
 }
 
+// For a value under 2^31. `reciprocal` in python/fa3/_kernels/rows.py gives the multiplier and the shift.
+template <class Divisor>
+CUTE_DEVICE uint32_t quotient(uint32_t value, Divisor const& divisor) {
+  return uint64_t(value) * divisor.multiplier >> divisor.shift;
+}
+
 struct RowPlace {
   int token, head;
 };
@@ -73,7 +79,7 @@ struct RowPlace {
 template <bool Packed, class Packing>
 CUTE_DEVICE RowPlace place_of(Packing const& packing, int first_head, uint32_t row) {
   if (!Packed) return {int(row), first_head};
-  uint32_t const token = uint64_t(row) * packing.multiplier >> packing.shift;
+  uint32_t const token = quotient(row, packing);
   return {int(token), int(first_head + row - token * packing.heads)};
 }
 

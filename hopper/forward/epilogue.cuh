@@ -3,6 +3,7 @@
 
 #include "hopper/forward/rows_io.cuh"
 #include "hopper/forward/traits.cuh"
+#include "hopper/parts.cuh"
 
 namespace fa3 {
 
@@ -19,12 +20,15 @@ struct Epilogue {
   Seat seat;
 
   CUTE_DEVICE void store(WorkTile const& tile, typename Traits::Values const& values, RowSoftmax const& softmax) const {
+    if constexpr (Traits::kSplit) {
+      if (any_lane(tile.split.parts > 1)) return store_part(tile, values, softmax);
+    }
     float total[2], scale[2], lse[2];
     float share[2];  // of the denominator that is the keys'
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      total[r] = Traits::kMmaSum ? softmax.sum[r] : reduce_row(softmax.sum[r], [](float a, float b) { return a + b; });
-      scale[r] = softmax.normalizer(total[r]) * tile.out_scale;
+      total[r] = row_total(softmax, r);
+      scale[r] = normalizer(total[r]) * tile.out_scale;
       share[r] = total[r] != 0.f;
       if constexpr (Traits::kSinks) {
         lse[r] = keys_lse(tile, softmax, r, total[r]);
@@ -32,9 +36,7 @@ struct Epilogue {
         scale[r] *= share[r];
       }
     }
-    // What the quantiser took out of V.
-    auto const* means = reinterpret_cast<float2 const*>(for_head(params.v_means, tile.batch, tile.kv_head));
-    if (Traits::kQuantized) means += lane_index() % 4;
+    float2 const* means = own_means(tile);
     stage_rows([&](int r, int c) {
       float2 pair{values(r, c) * scale[r], values(r, c + 1) * scale[r]};
       if constexpr (Traits::kQuantized) {
@@ -65,16 +67,48 @@ struct Epilogue {
   CUTE_DEVICE void drain() const { tma_store_wait<0>(); }
 
  private:
-  CUTE_DEVICE RowPlace place(WorkTile const& tile, int row) const {
-    return place_in<Traits>(tile, params, seat.row() + row);
+  CUTE_DEVICE RowPlace place(WorkTile const& tile, int row) const { return seat.place<Traits>(tile, params, row); }
+
+  static CUTE_DEVICE float row_total(RowSoftmax const& softmax, int r) {
+    return Traits::kMmaSum ? softmax.sum[r] : softmax.row_total(r);
+  }
+
+  // What the quantiser took out of V.
+  CUTE_DEVICE float2 const* own_means(WorkTile const& tile) const {
+    if (!Traits::kQuantized) return nullptr;
+    return reinterpret_cast<float2 const*>(for_head(params.v_means, tile.batch, tile.kv_head)) + lane_index() % 4;
+  }
+
+  CUTE_DEVICE void store_part(WorkTile const& tile, typename Traits::Values const& values,
+                              RowSoftmax const& softmax) const {
+    auto const workspace = workspace_of(params);
+    int const rows = rows_in<Traits>(tile, params), slot = tile.split.slot();
+    float const scale = tile.out_scale * softmax.kUnit;
+    if (seat.row() + lane_index() == 0) workspace.describe(tile, rows);
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      int const row = seat.row() + fragment_row(r);
+      RowWeight weight = softmax.weight(r, row_total(softmax, r));
+      if (row >= rows) continue;
+      if (Traits::kQuantized) weight.peak += stored_lse(tile, place(tile, fragment_row(r))) / kLn2;
+      workspace.weight(slot, row) = weight;
+      auto* const to = reinterpret_cast<float2*>(workspace.sums(slot, row)) + lane_index() % 4;
+      float2 const* means = own_means(tile);
+      CUTE_UNROLL
+      for (int c = 0; c < Traits::kValueDim / 4; c += 2) {
+        float2 const mean = Traits::kQuantized ? means[2 * c] : float2{};
+        auto sum = [&](float value, float mean) {
+          return Traits::kQuantized ? fmaf(mean, weight.total, value) : value;
+        };
+        to[2 * c] = {sum(values(r, c) * scale, mean.x), sum(values(r, c + 1) * scale, mean.y)};
+      }
+    }
   }
 
   CUTE_DEVICE float const* sinks() const { return static_cast<float const*>(params.sinks); }
 
   CUTE_DEVICE float& stored_lse(WorkTile const& tile, RowPlace row) const {
-    int64_t const line = (Traits::kRagged ? 0 : int64_t(tile.batch) * params.heads) + row.head;
-    return static_cast<float*>(
-        params.lse)[line * params.q_lengths.tokens + (Traits::kRagged ? tile.sequence.q_start : 0) + row.token];
+    return fa3::stored_lse(params, Traits::kRagged, tile.batch, tile.sequence.q_start, row);
   }
 
   // The quantiser left the share of K's mean where the LSE goes.

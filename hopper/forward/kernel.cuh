@@ -19,8 +19,7 @@ CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Sh
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     if (io.in_boxes()) params.q.prefetch();
-    params.k.prefetch();
-    params.v.prefetch();
+    if (!Traits::kPaged || params.box_keys > 0) params.k.prefetch(), params.v.prefetch();
     if (io.in_boxes()) params.out.prefetch();
   }
   if constexpr (Traits::kMmaSum) {

@@ -12,21 +12,27 @@ struct KvSource {
   using Storage = typename Traits::KvStorage;
 
   Params const& params;
+  WorkTile const& tile;
 
-  CUTE_DEVICE void load_k(WorkTile const& tile, int key, typename Traits::KTile& to, FullBarrier& full) const {
-    load<Traits::kKeys>(params.k, keys_as_rows(tile, key), to, full);
+  // `acquire` waits for the stage, and gives its barrier.
+  template <class Acquire>
+  CUTE_DEVICE void load_k(int key, typename Traits::KTile& to, Acquire acquire) const {
+    FullBarrier& full = acquire();
+    load<Traits::kKeys>(params.k, keys_as_rows(key), to, full);
   }
 
-  CUTE_DEVICE void load_v(WorkTile const& tile, int key, typename Traits::VTile& to, FullBarrier& full) const {
+  template <class Acquire>
+  CUTE_DEVICE void load_v(int key, typename Traits::VTile& to, Acquire acquire) const {
+    FullBarrier& full = acquire();
     if constexpr (Traits::kFp8) {
-      load<Traits::kValueDim>(params.v, keys_as_columns(tile, key), to, full);
+      load<Traits::kValueDim>(params.v, keys_as_columns(key), to, full);
     } else {
-      load<Traits::kKeys>(params.v, keys_as_rows(tile, key), to, full);
+      load<Traits::kKeys>(params.v, keys_as_rows(key), to, full);
     }
   }
 
  private:
-  static CUTE_DEVICE auto keys_as_rows(WorkTile const& tile, int key) {
+  CUTE_DEVICE auto keys_as_rows(int key) const {
     if constexpr (Traits::kRagged) {
       Sequence const& sequence = tile.sequence;
       return RaggedOrigin{sequence.k_start + sequence.keys, tile.kv_head, kRaggedExtent - sequence.keys + key, 0};
@@ -35,7 +41,7 @@ struct KvSource {
     }
   }
 
-  CUTE_DEVICE auto keys_as_columns(WorkTile const& tile, int key) const {
+  CUTE_DEVICE auto keys_as_columns(int key) const {
     if constexpr (Traits::kRagged) {
       Span const span = transposed_span({tile.sequence.k_start, tile.sequence.keys}, tile.batch, params.v_alignment);
       return RaggedOrigin{(span.start + span.length) / 16, tile.kv_head, 0, kRaggedExtent - span.length + key};

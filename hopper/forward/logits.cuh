@@ -15,7 +15,7 @@ class Logits {
     if constexpr (!Traits::kMasked) {
       auto const mask = mask_of<Traits>(tile, params);
       int const first_key = key_of<Traits>(tile, 0);
-      plain_end = flips_signs(tile) ? 0 : mask.whole_end(first_key, place(tile, 0).token);
+      plain_end = tile.scale.needs_sign<Traits>() ? 0 : mask.whole_end(first_key, place(tile, 0).token);
       if (Traits::kWindowed) plain_begin = mask.whole_begin(first_key, place(tile, 15).token);
     }
   }
@@ -46,8 +46,6 @@ class Logits {
     }
   }
 
-  static CUTE_DEVICE bool flips_signs(WorkTile const& tile) { return !Traits::kTransforms && tile.scale.needs_sign(); }
-
   CUTE_DEVICE bool needs_mask(int block) const {
     if (Traits::kMasked) return visit.partial();
     return block >= plain_end || (Traits::kWindowed && block < plain_begin);
@@ -56,7 +54,7 @@ class Logits {
   template <int FirstKey = 0, class Scores>
   CUTE_DEVICE bool mask_if_needed(Scores& scores, WorkTile const& tile, int block) const {
     if (!any_lane(needs_mask(block))) return false;
-    if (!Traits::kTransforms) tile.scale.apply_sign(scores);
+    tile.scale.apply_sign<Traits>(scores);
     auto const mask = mask_of<Traits>(tile, params);
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -79,9 +77,7 @@ class Logits {
   }
 
  private:
-  CUTE_DEVICE RowPlace place(WorkTile const& tile, int row) const {
-    return place_in<Traits>(tile, params, seat.row() + row);
-  }
+  CUTE_DEVICE RowPlace place(WorkTile const& tile, int row) const { return seat.place<Traits>(tile, params, row); }
 
   CUTE_DEVICE int key(WorkTile const& tile, int block) const {
     return Traits::kMasked ? visit.key() : key_of<Traits>(tile, block);

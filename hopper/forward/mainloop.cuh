@@ -81,7 +81,8 @@ class Consumer {
     bool const parks = output.parks_at(block), lowers = parks && any_lane(softmax.left_behind(peaks));
     bool const masked = logits.mask_if_needed(scores, tile(), block);
     // A window masks a block in every tile. That only lowers the peaks, so if they fitted before they still do.
-    bool const settled = Traits::kWindowed && !any_lane(logits.flips_signs(tile()) || !softmax.holds(peaks));
+    bool const settled =
+        Traits::kWindowed && !any_lane(tile().scale.template needs_sign<Traits>() || !softmax.holds(peaks));
     if ((masked && !settled) || lowers) peaks = softmax.exact_peaks(scores);
     end_unusual_step(scores, peaks, lowers);
     if (parks) output.park(block);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/forward/kv_source.cuh"
+#include "hopper/forward/paged_source.cuh"
 #include "hopper/forward/publisher.cuh"
 #include "hopper/forward/rows_io.cuh"
 
@@ -20,12 +21,14 @@ struct Producer {
       Publisher<Traits, Params>(params, shared).run();
     } else if (warp == 1) {
       if (Traits::kPacked || elect_one_sync()) run_q_loader();
-    } else if (elect_one_sync()) {
+    } else if (Traits::kPaged || elect_one_sync()) {
       warp == 2 ? run_k_loader() : run_v_loader();
     }
   }
 
  private:
+  using Source = conditional_t<Traits::kPaged, PagedSource<Traits, Params>, KvSource<Traits, Params>>;
+
   CUTE_DEVICE void run_q_loader() {
     typename Traits::QRing::Position at;
     for_each_tile<Traits::kPacked>([&](WorkTile const& tile) {
@@ -41,16 +44,19 @@ struct Producer {
 
   CUTE_DEVICE void run_k_loader() {
     uint32_t loaded = 0;
-    load_blocks(shared.k_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, FullBarrier& full) {
-      if constexpr (Traits::kMasked) shared.visits[stage] = visit;
-      KvSource<Traits, Params>{params}.load_k(tile, visit.key(), shared.k[stage], full);
+    load_blocks(shared.k_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, auto acquire) {
+      Source{params, tile}.load_k(visit.key(), shared.k[stage], [&]() -> FullBarrier& {
+        FullBarrier& full = acquire();
+        if constexpr (Traits::kMasked) shared.visits[stage] = visit;
+        return full;
+      });
       if constexpr (Traits::kQueued) shared.blocks_loaded = ++loaded;
     });
   }
 
   CUTE_DEVICE void run_v_loader() {
-    load_blocks(shared.v_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, FullBarrier& full) {
-      KvSource<Traits, Params>{params}.load_v(tile, visit.key(), shared.v[stage], full);
+    load_blocks(shared.v_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, auto acquire) {
+      Source{params, tile}.load_v(visit.key(), shared.v[stage], acquire);
     });
   }
 
@@ -71,11 +77,12 @@ struct Producer {
     typename Traits::BlockRing::Position at;
     typename Traits::RunRing::Position run_at;
     BlockRun run{};
-    for_each_tile<false>([&](WorkTile const& tile) {
+    for_each_tile<Traits::kPaged>([&](WorkTile const& tile) {
       CUTE_NO_UNROLL
       for (int block = tile.blocks - 1; block >= 0; --block, at.advance()) {
         BlockVisit const visit = Traits::kMasked ? next_visit(run, run_at) : BlockVisit{key_of<Traits>(tile, block)};
-        load(tile, visit, at.stage, ring.acquire(at));
+        load(tile, visit, at.stage, [&]() -> FullBarrier& { return ring.acquire(at); });
+        if (Traits::kPaged) __syncwarp();
       }
     });
     ring.drain(at);
@@ -85,7 +92,8 @@ struct Producer {
     if (run.visited == 0) {
       shared.run_ring.wait(at);
       run = shared.runs[at.stage];
-      shared.run_ring.empty[at.stage].arrive();
+      if (Traits::kPaged) __syncwarp();
+      if (!Traits::kPaged || lane_index() == 0) shared.run_ring.empty[at.stage].arrive();
       at.advance();
     }
     int const last = 31 - __clz(run.visited);

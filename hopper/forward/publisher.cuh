@@ -32,7 +32,8 @@ class Publisher {
       FullBarrier& full = shared.work_ring.acquire(at());
       describe_tile<Traits>(
           tile(), params,
-          {int(stream / params.streams), int(stream % params.streams), row_tile, Sequence::of<false>(params, 0)});
+          {int(stream / params.streams), int(stream % params.streams), row_tile, Sequence::of<Traits>(params, 0),
+           int(params.most_parts), int(stream * params.schedule.row_tiles + row_tile)});
       full.arrive();
       ++tiles;
     });
@@ -88,8 +89,7 @@ class Publisher {
       auto const mask = mask_of<Traits>(tile(), params);
       bool const at_edge = key < mask.key_begin(last.token) || key + Traits::kKeys > mask.key_end(first.token);
       uint32_t const summary = key >= key_of<Traits>(tile(), 0) ? user.summary(tile().batch, first, last, key) : 0;
-      bool const partial =
-          at_edge || (summary & user.kSomeHidden) || (!Traits::kTransforms && tile().scale.needs_sign());
+      bool const partial = at_edge || (summary & user.kSomeHidden) || tile().scale.template needs_sign<Traits>();
       visit({first_key, __ballot_sync(kAllLanes, summary & user.kSomeVisible), __ballot_sync(kAllLanes, partial)});
     }
   }

@@ -4,6 +4,7 @@
 // them, 16 bytes at a time.
 #pragma once
 
+#include "csrc/cutlass_kernels/gather.cuh"
 #include "csrc/cutlass_kernels/tma.cuh"
 #include "hopper/scheduler.cuh"
 
@@ -59,7 +60,7 @@ struct RowsIo {
 
   // Rows past the end repeat the last token.
   CUTE_DEVICE void gather(WorkTile const& tile, int first_row, QTile& to, FullBarrier& full) const {
-    constexpr int units = 2 * Traits::kScoreSteps, row_lanes = units % 8 == 0 ? 8 : units % 4 == 0 ? 4 : 2;
+    constexpr int units = 2 * Traits::kScoreSteps, row_lanes = kRowLanes<units>;
     int const lane = lane_index(), first_unit = lane % row_lanes;
     CUTE_NO_UNROLL
     for (int row = lane / row_lanes; row < Traits::kGroupRows; row += 32 / row_lanes) {
@@ -70,8 +71,7 @@ struct RowsIo {
       for (int step = 0; step < units; step += row_lanes) {
         int const unit = first_unit + step;
         bool const present = step + row_lanes < units || unit < params.q_units;  // only the last unit can be padding
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cast_smem_ptr_to_uint(&to.at(row, unit))),
-                     "l"(from + 16 * (present ? unit : 0)), "r"(present ? 16 : 0));
+        copy_unit_async(to.at(row, unit), from + 16 * unit, present);
       }
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));

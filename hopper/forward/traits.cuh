@@ -25,26 +25,32 @@ struct BlockVisit {
 
 template <class Config>
 struct ForwardTraits : Config {
-  using Element = typename Config::Element;  // what the tensor cores multiply
-  using KvStorage = Element;                 // what global memory holds
+  using Element = typename Config::Element;    // what the tensor cores multiply
+  using KvStorage = typename Config::Storage;  // what global memory holds
   using Output = typename Config::Output;
 
   static constexpr bool kFp8 = sizeof(Element) == 1;
+  static constexpr bool kWidens = sizeof(KvStorage) < sizeof(Element), kDescaled = sizeof(KvStorage) == 1;
+  static constexpr bool kListed = Config::kRagged || Config::kPaged;  // only the device knows the lengths
+  static constexpr bool kHasFirstKey = Config::kWindowed || Config::kSplit;
   static constexpr int kKeys = Config::kBlockKeys;
   static constexpr bool kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
   static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
-  // Where a window's blocks may start: FP8 V comes in runs of 16 keys, and a user's mask in whole blocks.
-  static constexpr int kKeyAlignment = Config::kMasked ? kKeys : kFp8 ? 32 : 2;
+  // Where a window's blocks may start: FP8 V and pages come in runs of 16 keys, and a user's mask in whole blocks.
+  static constexpr int kKeyAlignment = Config::kMasked ? kKeys : kFp8 ? 32 : Config::kPaged ? 16 : 2;
   // At a window's two edges, a warpgroup multiplies only the half of the block that it sees.
   static constexpr bool kHalvesEdges = Config::kWindowed && !Config::kMasked && !kFp8 && kKeys == 128;
-  static_assert(Config::kQueued == (Config::kRagged || Config::kWindowed || Config::kMasked));
-  static_assert(Config::kPacked || !Config::kRagged);
+  static_assert(Config::kQueued == (kListed || Config::kWindowed || Config::kMasked));
+  static_assert(Config::kPacked || !kListed);
+  static_assert(Config::kPaged ? !kFp8 : !kWidens);
 
   static constexpr int kGroups = 2;  // consumer warpgroups
   static constexpr int kGroupRows = 64;
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kConsumerWarps = 4 * kGroups;
-  static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
+  // Paged loaders spill with 24, but wide outputs cannot spare them more.
+  static constexpr int kProducerRegisters = Config::kPaged && Config::kValueDim <= 128 ? 40 : 24;
+  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
   static_assert(Config::kThreads == 128 * (kGroups + 1));
 
   // A wgmma instruction covers 32 bytes of the inner dimension.
@@ -103,6 +109,12 @@ struct Seat {
   bool releases;    // a wgmma ends for its whole group at once, so lane 0 of warp n tells block n of the cluster
 
   CUTE_DEVICE int row() const { return 64 * group + 16 * warp; }
+
+  template <class Traits, class Params>
+  CUTE_DEVICE RowPlace place(WorkTile const& tile, Params const& params, int warp_row) const {
+    return place_in<Traits>(tile, params, row() + warp_row);
+  }
+
   CUTE_DEVICE void release_in_cluster(EmptyBarrier& empty) const { empty.arrive(warp, releases); }
 };
 

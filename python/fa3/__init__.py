@@ -2,6 +2,7 @@
 
 from ._append import append_kv
 from ._forward import forward, forward_varlen
+from ._forward_paged import forward_paged
 from ._merge import merge_states
 from ._packed_mask import PackedMask, pack_mask
 from ._precompile import precompile
@@ -12,6 +13,7 @@ __all__ = [
     "TransposedV",
     "append_kv",
     "forward",
+    "forward_paged",
     "forward_varlen",
     "merge_states",
     "pack_mask",

@@ -5,10 +5,11 @@ import sys
 
 from ._doctor import run_doctor
 from ._jit import cache
-from ._kernels.common import DTYPE_NAMES
+from ._kernels.common import DTYPE_NAMES, FP8_STORAGE, STORAGE_NAMES
 from ._precompile import FEATURES, precompile
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_CACHE_DTYPES = {STORAGE_NAMES[dtype]: dtype for dtype in FP8_STORAGE}
 
 
 def _head_dims(text: str) -> tuple[int, int]:
@@ -27,6 +28,7 @@ def _make_parser() -> argparse.ArgumentParser:
     fill.add_argument("--head-dim", nargs="+", type=_head_dims, help="such as 96 or 192/128; default: 64 128 256")
     fill.add_argument("--mask", choices=("none", "causal"), help="default: both")
     fill.add_argument("--features", nargs="+", choices=FEATURES, default=[], help="that the calls use together")
+    fill.add_argument("--cache-dtype", choices=_CACHE_DTYPES, help="of a paged cache; default: that of the inputs")
     fill.add_argument("--fp8", action="store_true", help="add the kernels for fp8=True")
     fill.add_argument("--fast-softmax", action="store_true", help="add the kernels for fast_softmax=True")
     fill.add_argument("--jobs", type=int, help="default: one for each core")
@@ -43,6 +45,7 @@ def _main(arguments: list[str] | None = None) -> int:
             head_dims=options.head_dim,
             causal=None if options.mask is None else options.mask == "causal",
             features=options.features,
+            cache_dtype=_CACHE_DTYPES.get(options.cache_dtype),
             fp8=options.fp8,
             fast_softmax=options.fast_softmax,
             jobs=options.jobs,

@@ -59,9 +59,7 @@ def _append_kv(
             f"but must have k's {k.source.shape[1]} of {k.source.dtype}"
         )
     if ragged:
-        check_offset_tensor("cu_seqlens", offsets, sources[0], "k")
-        if len(offsets) != batch + 1:
-            raise ValueError(f"cu_seqlens has {len(offsets)} offsets, but must have {batch + 1} for page_table's batch")
+        check_offset_tensor("cu_seqlens", offsets, sources[0], "k", batch)
     if reads_values(k.cache):
         bounds = offsets.tolist() if ragged else [index * k.source.shape[1] for index in range(batch + 1)]
         check_offset_values("cu_seqlens", bounds, "k", k.source.shape[:2].numel())

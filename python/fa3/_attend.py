@@ -1,4 +1,4 @@
-"""What dense and ragged calls share once their inputs are checked: the outputs, and the choice of device."""
+"""What all calls share once their inputs are checked: the outputs, and the choice of device."""
 
 import functools
 from typing import Any
@@ -8,8 +8,8 @@ import torch
 from ._checks import check_scale
 from ._cpu import attend_on_cpu
 from ._gpu import attend_on_gpu
-from ._kernels.common import is_addressable, round_up
-from ._kernels.forward import Scales
+from ._kernels.call import Scales
+from ._kernels.common import FP8, is_addressable, round_up
 from ._memory import may_overlap
 from ._options import Options
 from ._transposed_v import TransposedV
@@ -19,11 +19,13 @@ _plain_scales = functools.lru_cache(maxsize=64)(Scales)
 
 
 def gather_scales(
-    softmax_scale: Any, head_dim: int, descales: tuple[Any, Any, Any], k: torch.Tensor, sequences: int
+    softmax_scale: Any, problem: Problem, descales: tuple[Any, Any, Any], k: torch.Tensor, sequences: int
 ) -> Scales:
-    scale = head_dim**-0.5 if softmax_scale is None else check_scale("softmax_scale", softmax_scale)
+    scale = problem.head_dim**-0.5 if softmax_scale is None else check_scale("softmax_scale", softmax_scale)
     if descales[0] is None and descales[1] is None and descales[2] is None:
         return _plain_scales(scale)
+    if descales[0] is not None and problem.dtype.itemsize > 1:
+        raise ValueError(f"q_descale is only for {FP8} inputs, but q is {problem.dtype}")
     (q_factor, q_tensor), (k_factor, k_tensor), (v_factor, v_tensor) = (
         split_descale(f"{name}_descale", descale, k, sequences) for name, descale in zip("qkv", descales, strict=True)
     )
@@ -43,7 +45,7 @@ def attend(
     fast_softmax: bool,
     return_lse: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    batch, queries, _, heads, _, head_dim, value_dim, _, out_dtype, empty = problem
+    batch, queries, _, heads, _, head_dim, value_dim, _, _, out_dtype, empty = problem
     captured = options.score_mod.tensors if options.score_mod else ()
     if out is not None and _can_write_in_place(out, q, k, v, *captured):
         target = out
@@ -54,7 +56,7 @@ def attend(
     result = target if value_dim % 8 == 0 else target[..., :value_dim]
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32) if return_lse else None
 
-    if empty or (options.ragged and options.hides_everything):
+    if empty or ((options.ragged or options.paged) and options.hides_everything):
         _fill_without_keys(target, lse, options)
     elif q.is_cuda:
         attend_on_gpu(problem, q, k, v, target, lse, scales, options, fp8, fast_softmax)

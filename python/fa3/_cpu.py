@@ -1,17 +1,16 @@
 """Attention for CPU tensors: blockwise in PyTorch, so that memory stays linear in the lengths."""
 
-import itertools
 from collections.abc import Iterator
 
 import einops
 import torch
 
-from ._checks import MAX_LENGTH
 from ._cpu_quantize import round_through_fp8
+from ._kernels.call import Scales
 from ._kernels.common import FP8
-from ._kernels.forward import Scales
 from ._options import Options
 from ._packed_mask import unpack_block
+from ._paged_cache import read_request
 from ._score_mod.steps import evaluate
 from ._transposed_v import TransposedV, restore_v
 
@@ -48,7 +47,7 @@ def _attend_rows(
     rows: slice,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output as (batch, head, row, dim), and the LSE."""
-    left, right = options.window or (MAX_LENGTH, 0 if options.causal else MAX_LENGTH)
+    left, right = options.bounds
     diagonal = _indices(rows, 2) + k.shape[1] - q.shape[1]
     grouped = einops.rearrange(q[:, rows].float(), "b s (h g) d -> b h g s d", h=k.shape[2])
     top = grouped.new_full((len(q), q.shape[2], grouped.shape[3], 1), torch.finfo(grouped.dtype).min)
@@ -93,6 +92,28 @@ def _scales_by_head(scales: Scales, sequences: int, heads: int, kv_heads: int) -
     ]
 
 
+def _pieces(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options
+) -> Iterator[tuple[slice, tuple[slice, slice], torch.Tensor, torch.Tensor]]:
+    """Dense problems: their sequences, where in Q their rows are, and their K and V."""
+    ragged, paged, whole = options.ragged, options.paged, slice(None)
+    if not ragged and not paged:
+        yield slice(0, len(q)), (whole, whole), k, v
+        return
+    for index in range(ragged.sequences if ragged else len(q)):
+        sequence = slice(index, index + 1)
+        rows = (whole, slice(*ragged.q_offsets[index : index + 2].tolist())) if ragged else (sequence, whole)
+        if q[rows].shape[1] == 0:
+            continue
+        if paged:
+            length = int(paged.lengths[index])
+            span = (paged.table[index], options.first_key(q[rows].shape[1], length), length)
+            yield sequence, rows, read_request(k, *span), read_request(v, *span)
+        elif ragged:
+            keys = slice(*ragged.k_offsets[index : index + 2].tolist())
+            yield sequence, rows, k[:, keys], v[:, keys]
+
+
 def attend_on_cpu(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -106,19 +127,12 @@ def attend_on_cpu(
     values, ragged = restore_v(v) if isinstance(v, TransposedV) else v, options.ragged
     factors = _scales_by_head(scales, ragged.sequences if ragged else len(q), q.shape[2], k.shape[2])
     packing = options.packing(q.shape[1], q.shape[2] // k.shape[2]) if fp8 and q.dtype != FP8 else None
-    pieces = [(slice(0, len(q)), slice(None), slice(None))]
     if ragged:
-        offsets = (range(ragged.sequences + 1), ragged.q_offsets.tolist(), ragged.k_offsets.tolist())
-        spans = (itertools.starmap(slice, itertools.pairwise(each)) for each in offsets)
-        pieces = [piece for piece in zip(*spans, strict=True) if piece[1].stop > piece[1].start]
         out.zero_()
         if lse is not None:
             lse.fill_(-torch.inf)
-    for batches, rows, keys in pieces:
+    for sequences, rows, *keys_and_values in _pieces(q, k, values, options):
         with torch.autocast("cpu", enabled=False):
-            result, log_sums = _attend_dense(
-                (q[:, rows], k[:, keys], values[:, keys]), factors, options, batches, packing
-            )
-        out[:, rows] = result
+            out[rows], log_sums = _attend_dense((q[rows], *keys_and_values), factors, options, sequences, packing)
         if lse is not None:
-            lse[:, :, rows] = log_sums
+            lse[rows[0], :, rows[1]] = log_sums

@@ -119,13 +119,13 @@ def _forward(
     out: torch.Tensor | None,
 ) -> Any:
     problem = check_inputs(q, k, v)
-    batch, queries, keys, heads, _, head_dim, value_dim, dtype, _, _ = problem
+    batch, queries, keys, heads, _, _, value_dim, dtype, _, _, _ = problem
     fp8, fast_softmax, return_lse = modes
     check_modes(dtype, fp8, fast_softmax, return_lse)
-    scales = gather_scales(softmax_scale, head_dim, descales, k, batch)
+    scales = gather_scales(softmax_scale, problem, descales, k, batch)
     if out is not None:
         check_out(out, q, value_dim)
-    checked = check_options(q, (batch, heads, queries, keys), None, *options)
+    checked = check_options(q, (batch, heads, queries, keys), None, None, *options)
     out, lse = attend(problem, q, k, v, out, scales, checked, fp8, fast_softmax, return_lse)
     return out if lse is None else (out, lse)
 
@@ -146,13 +146,12 @@ def _forward_varlen(
     problem = check_inputs(q, k, v, ragged=True)
     check_modes(q.dtype, *modes)
     check_offsets(q, k, offsets, longest, mask)
-    ragged = Ragged(
-        offsets[0].contiguous(), offsets[1].contiguous(), problem.keys if longest[1] is None else longest[1]
-    )
-    scales = gather_scales(softmax_scale, problem.head_dim, descales, k, ragged.sequences)
+    queries, keys = (most if hint is None else hint for hint, most in zip(longest, problem[1:3], strict=True))
+    ragged = Ragged(offsets[0].contiguous(), offsets[1].contiguous(), queries, keys)
+    scales = gather_scales(softmax_scale, problem, descales, k, ragged.sequences)
     if out is not None:
         check_out(out, q, problem.value_dim)
-    checked = check_options(q, (ragged.sequences, problem.heads, *longest), ragged, *options)
+    checked = check_options(q, (ragged.sequences, problem.heads, *longest), ragged, None, *options)
     target = None if out is None else out.unsqueeze(0)
     result, lse = attend(problem, q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), target, scales, checked, *modes)
     out = result[0] if out is None else out

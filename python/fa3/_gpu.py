@@ -1,51 +1,35 @@
-"""Attention for CUDA tensors: chooses the kernel, and runs it after the passes that it needs."""
+"""Attention for CUDA tensors: runs the chosen kernels after the passes that they need."""
 
 import functools
 
 import torch
 
+from ._choice import Choice, Modes, choose
+from ._jit.launch import multiprocessors
+from ._kernels.call import FeatureInputs, Scales
 from ._kernels.common import FP8
-from ._kernels.forward import FeatureInputs, Scales, run_forward
-from ._kernels.forward_variant import Features, ForwardVariant, choose_variant
+from ._kernels.decode import run_decode
+from ._kernels.forward import run_forward
 from ._kernels.pack_mask import MaskBits
 from ._kernels.quantize import run_quantize
-from ._kernels.tiles import has_short_rows
 from ._kernels.transpose import new_transposed, run_transpose
 from ._options import CAUSAL, FULL, Options
-from ._score_mod.cpp import write_hook
 from ._transposed_v import TransposedV
 from ._validate import Problem
 
 
-def _choose(problem: Problem, options: Options, fp8: bool, fast_softmax: bool) -> tuple[ForwardVariant, FeatureInputs]:
-    """The kernel, and what its features are passed."""
-    causal, window, softcap, sinks, mask, score_mod, ragged = options
-    packing = options.packing(problem.queries, problem.heads // problem.kv_heads)
-    features = Features(
-        causal=causal,
-        windowed=window is not None,
-        ragged=ragged is not None,
-        packed=ragged is not None or packing > 1,
-        softcap=softcap > 0,
-        sinks=sinks is not None,
-        masked=mask is not None,
-        score_mod=write_hook(score_mod.steps) if score_mod else None,
+def _prepare(problem: Problem, options: Options, modes: Modes, device: int) -> tuple[Choice, FeatureInputs]:
+    mask, hook = options.mask, options.score_mod
+    bits, captured = MaskBits.of(mask._bits, mask._cells) if mask else None, hook.tensors if hook else ()
+    inputs = FeatureInputs(
+        options.ragged, options.paged, options.bounds, options.softcap, options.sinks, bits, captured
     )
-    keys = ragged.longest_keys if ragged else problem.keys
-    short_rows = has_short_rows(min(keys, sum(window)) if window else keys, causal)
-    variant = choose_variant(
-        problem.dtype, problem.head_dim, problem.value_dim, features, fp8, fast_softmax, short_rows
-    )
-    bits, captured = MaskBits.of(mask._bits, mask._cells) if mask else None, score_mod.tensors if score_mod else ()
-    return variant, FeatureInputs(packing, ragged, window, softcap, sinks, bits, captured)
+    return choose(problem, options, modes, multiprocessors(device)), inputs
 
 
 @functools.lru_cache(maxsize=512)
-def _choose_plain(
-    problem: Problem, causal: bool, fp8: bool, fast_softmax: bool
-) -> tuple[ForwardVariant, FeatureInputs | None]:
-    variant, inputs = _choose(problem, Options(causal), fp8, fast_softmax)
-    return variant, inputs if variant.features.packed else None
+def _prepare_plain(problem: Problem, causal: bool, device: int, *modes: bool) -> tuple[Choice, FeatureInputs]:
+    return _prepare(problem, Options(causal), Modes(*modes), device)
 
 
 def attend_on_gpu(
@@ -60,23 +44,30 @@ def attend_on_gpu(
     fp8: bool,
     fast_softmax: bool,
 ) -> None:
-    if options is FULL or options is CAUSAL:
-        variant, inputs = _choose_plain(problem, options is CAUSAL, fp8, fast_softmax)
+    values = v._data if isinstance(v, TransposedV) else v
+    plain, transposed = options is FULL or options is CAUSAL, values is not v
+    if plain:
+        choice, inputs = _prepare_plain(problem, options is CAUSAL, q.get_device(), fp8, fast_softmax, transposed)
     else:
-        variant, inputs = _choose(problem, options, fp8, fast_softmax)
-    if isinstance(v, TransposedV):
-        values = v._data
-    elif variant.quantized:
-        if lse is None and variant.features.sinks:  # a sink is weighed against the scores with K's mean put back
+        choice, inputs = _prepare(problem, options, Modes(fp8, fast_softmax, transposed), q.get_device())
+    if choice.decode:
+        run_decode(choice.decode[0], (q, k, values, out), lse, scales, choice.decode[1], inputs)
+    if not choice.forward:
+        return
+    variant, division = choice.forward
+    if variant.quantized:
+        # Sinks and parts are weighed against scores that have K's mean put back, which waits in the LSE.
+        if lse is None and (variant.features.sinks or variant.features.split):
             lse = q.new_empty((problem.batch, problem.heads, problem.queries), dtype=torch.float32)
-        packing, centres_keys = inputs.packing if inputs else 1, not options.transforms_scores
         q, k, q_descales, kv_descales, means, values = run_quantize(
-            q, k, v, lse, scales.score, options.ragged, packing, centres_keys
+            q, k, values, lse, scales.score, options.ragged, division.packing, not options.transforms_scores
         )
         scales = Scales(scales.score, 1.0, q_descales, kv_descales[..., 0], kv_descales[..., 1], means[:, :, 1])
-    elif variant.dtype is FP8:
-        values = new_transposed(v.shape, v.device, options.ragged)
-        run_transpose(v, values, options.ragged)
-    else:
-        values = v
-    run_forward(variant, q, k, values, out, lse, scales, inputs)
+    elif variant.dtype is not problem.dtype:
+        q = q.to(variant.dtype)
+    elif variant.dtype is FP8 and not transposed:
+        source, values = values, new_transposed(v.shape, v.device, options.ragged)
+        run_transpose(source, values, options.ragged)
+    run_forward(
+        variant, (q, k, values, out), lse, scales, division, None if plain and not variant.features.packed else inputs
+    )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ._checks import MAX_LENGTH, check_flag, check_same_device, check_scale, check_tensor, is_integer
-from ._kernels.rows import Ragged, choose_packing
+from ._kernels.rows import Paged, Ragged, choose_packing
 from ._packed_mask import PackedMask, check_boolean_mask, mask_shape
 from ._score_mod.steps import Traced
 from ._score_mod.trace import trace
@@ -22,6 +22,16 @@ class Options(NamedTuple):
     mask: PackedMask | None = None
     score_mod: Traced | None = None
     ragged: Ragged | None = None
+    paged: Paged | None = None
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The window, which covers causal and full attention."""
+        return self.window or (MAX_LENGTH, 0 if self.causal else MAX_LENGTH)
+
+    def first_key(self, queries: int, keys: int) -> int:
+        """That any query of a sequence sees."""
+        return max(keys - queries - self.bounds[0], 0)
 
     @property
     def transforms_scores(self) -> bool:
@@ -36,7 +46,9 @@ class Options(NamedTuple):
 
     def packing(self, queries: int, group: int) -> int:
         mask_by_head = self.mask is not None and self.mask._bits.shape[1] > 1
-        return choose_packing(queries, group, self.ragged is not None, self.window is not None, mask_by_head)
+        if self.paged and mask_by_head:  # whatever the batch, so that a request's bits need not depend on it
+            return 1
+        return choose_packing(queries, group, bool(self.ragged or self.paged), self.window is not None, mask_by_head)
 
 
 FULL, CAUSAL = Options(), Options(causal=True)
@@ -46,6 +58,7 @@ def check_options(
     q: torch.Tensor,
     scores_shape: tuple[int, int, int | None, int | None],
     ragged: Ragged | None,
+    paged: Paged | None,
     causal: Any,
     window_size: Any,
     softcap: Any,
@@ -56,19 +69,19 @@ def check_options(
     """`scores_shape` is (batch, heads, seq_q, seq_k). A ragged batch has its longest lengths there, or None."""
     check_flag("causal", causal)
     unchanged = window_size is NO_WINDOW and type(softcap) is float and softcap == 0
-    if unchanged and sinks is None and mask is None and score_mod is None and ragged is None:
+    if unchanged and sinks is None and mask is None and score_mod is None and ragged is None and paged is None:
         return CAUSAL if causal else FULL
-    causal, window = _check_window(window_size, causal, (None, None) if ragged else scores_shape[2:])
+    causal, window = _check_window(window_size, causal, (None, None) if ragged or paged else scores_shape[2:])
     softcap = _check_softcap(softcap)
     if sinks is not None:
         _check_sinks(sinks, q)
     if mask is not None:
-        _check_mask(mask, scores_shape, ragged is not None, q.device)
+        _check_mask(mask, scores_shape, bool(ragged or paged), q.device)
     traced = None if score_mod is None else trace(score_mod, q.device)
     # Only now that all is checked may anything be launched.
     sinks = None if sinks is None else sinks.float().contiguous()
     mask = PackedMask(mask) if isinstance(mask, torch.Tensor) else mask
-    return Options(causal, window, softcap, sinks, mask, traced, ragged)
+    return Options(causal, window, softcap, sinks, mask, traced, ragged, paged)
 
 
 def _check_window(

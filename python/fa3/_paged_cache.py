@@ -1,11 +1,11 @@
-"""Checks a paged cache and its page table."""
+"""Checks a paged cache and its page table, and follows the table on the host."""
 
 from typing import Any
 
 import torch
 
 from ._checks import MAX_LENGTH, check_same_device, check_tensor
-from ._kernels.common import FP8_STORAGE
+from ._kernels.common import FP8_STORAGE, as_bits, ceil_div
 from ._kernels.tiles import MAX_HEAD_DIM
 
 CACHE_DTYPES = (torch.bfloat16, torch.float16, *FP8_STORAGE)
@@ -44,22 +44,37 @@ def check_cache(k_cache: Any, v_cache: Any, page_table: Any, cache_seqlens: Any)
         )
 
 
+def check_pages(cache: torch.Tensor, request: int, table: list[int], start: int, end: int) -> None:
+    """That a request's row of the table puts its positions from `start` up to `end` inside the cache."""
+    pages, page_size = cache.shape[:2]
+    if end == start:
+        return
+    if start < 0 or end > len(table) * page_size:
+        raise ValueError(
+            f"request {request} needs positions {start} to {end - 1} by cache_seqlens, "
+            f"but page_table holds 0 to {len(table) * page_size - 1}"
+        )
+    for entry in range(start // page_size, ceil_div(end, page_size)):
+        if not 0 <= table[entry] < pages:
+            raise ValueError(
+                f"request {request} needs page_table[{request}, {entry}], which is {table[entry]}, "
+                f"but the cache has pages 0 to {pages - 1}"
+            )
+
+
 def find_slots(
     cache: torch.Tensor, page_table: torch.Tensor, starts: list[int], counts: list[int]
 ) -> list[tuple[int, int]]:
     """The page and the slot of `counts[i]` tokens of each request i, from position `starts[i]`. Names a bad request."""
-    (pages, page_size), slots = cache.shape[:2], []
+    page_size, slots = cache.shape[1], []
     for request, (table, start, count) in enumerate(zip(page_table.tolist(), starts, counts, strict=True)):
-        if count and not 0 <= start <= len(table) * page_size - count:
-            raise ValueError(
-                f"request {request} needs positions {start} to {start + count - 1} by cache_seqlens, "
-                f"but page_table holds 0 to {len(table) * page_size - 1}"
-            )
-        for entry, slot in (divmod(position, page_size) for position in range(start, start + count)):
-            if not 0 <= table[entry] < pages:
-                raise ValueError(
-                    f"request {request} needs page_table[{request}, {entry}], which is {table[entry]}, "
-                    f"but the cache has pages 0 to {pages - 1}"
-                )
-            slots.append((table[entry], slot))
+        check_pages(cache, request, table, start, start + count)
+        slots += [(table[position // page_size], position % page_size) for position in range(start, start + count)]
     return slots
+
+
+def read_request(cache: torch.Tensor, table: torch.Tensor, start: int, end: int) -> torch.Tensor:
+    """A request's tokens up to `end`, as a dense batch of one. Those before `start` are zeros."""
+    positions = torch.arange(start, end, device=cache.device)
+    rows = as_bits(cache)[table[positions // cache.shape[1]].long(), positions % cache.shape[1]]
+    return torch.nn.functional.pad(rows, (0, 0, 0, 0, start, 0)).view(cache.dtype).unsqueeze(0)

@@ -12,15 +12,19 @@ import torch
 from ._checks import check_flag, is_integer
 from ._jit import cache, compiler
 from ._jit.program import Program
-from ._kernels.common import DTYPE_NAMES, FP8
+from ._kernels.append import append_program
+from ._kernels.common import DTYPE_NAMES, FP8, FP8_STORAGE, output_dtype
+from ._kernels.decode import choose_decode_variant
+from ._kernels.forward_params import forward_params
 from ._kernels.forward_variant import Features, choose_variant
 from ._kernels.pack_mask import pack_mask_program
+from ._kernels.parts import combine_program
 from ._kernels.plan import plan_program
 from ._kernels.quantize import quantize_programs
 from ._kernels.tiles import HEAD_DIMS, MAX_HEAD_DIM
 from ._kernels.transpose import transpose_program
 
-FEATURES = ("varlen", "window_size", "softcap", "sinks", "mask")
+FEATURES = ("varlen", "window_size", "softcap", "sinks", "mask", "paged")
 
 
 def precompile(
@@ -29,6 +33,7 @@ def precompile(
     head_dims: Iterable[int | tuple[int, int]] | None = None,
     causal: bool | None = None,
     features: Iterable[str] = (),
+    cache_dtype: torch.dtype | None = None,
     fp8: bool = False,
     fast_softmax: bool = False,
     jobs: int | None = None,
@@ -38,8 +43,9 @@ def precompile(
 
     `dtypes` (of the inputs) and `causal` narrow the choice; None means all. `head_dims` are numbers or pairs of Q's
     and V's; None means 64, 128 and 256. `features` names what the calls use together, out of "varlen", "window_size",
-    "softcap", "sinks" and "mask". `fp8` and `fast_softmax` add the kernels for those options of `forward`. `jobs`
-    defaults to the number of cores, and `progress` goes to stderr. Returns how many kernels were not in the cache yet.
+    "softcap", "sinks", "mask" and "paged"; with the last, `cache_dtype` is the cache's if it differs from the queries'.
+    `fp8` and `fast_softmax` add the kernels for those options of `forward`. `jobs` defaults to the number of cores, and
+    `progress` goes to stderr. Returns how many kernels were not in the cache yet.
     """
     if causal is not None:
         check_flag("causal", causal)
@@ -47,38 +53,55 @@ def precompile(
         raise ValueError(f"jobs must be a positive integer or None, got {jobs!r}")
     check_flag("fp8", fp8)
     check_flag("fast_softmax", fast_softmax)
+    names = _choices("features", features or (), FEATURES)
+    if cache_dtype is not None and (cache_dtype not in FP8_STORAGE or "paged" not in names):
+        raise ValueError(
+            f'cache_dtype must be None, or with the feature "paged" one of {FP8_STORAGE}, got {cache_dtype!r}'
+        )
     kinds = itertools.product(
         _choices("dtypes", dtypes, tuple(DTYPE_NAMES)),
         _dim_pairs(HEAD_DIMS if head_dims is None else head_dims),
-        _feature_sets(_choices("features", features or (), FEATURES), causal),
+        _feature_sets(names, causal),
         {False, fp8},
         {False, fast_softmax},
+        [cache_dtype],
     )
     return compile_missing(itertools.chain.from_iterable(programs_for(*kind) for kind in kinds), jobs, progress)
 
 
 def _feature_sets(names: list[str], causal: bool | None) -> Iterator[Features]:
-    """Whether heads are packed, and whether a window hides anything, depends on the lengths."""
-    ragged, windowed, softcap, sinks, masked = (name in names for name in FEATURES)
+    """Whether heads are packed or tiles split, and whether a window hides anything, depends on the lengths."""
+    ragged, windowed, softcap, sinks, masked, paged = (name in names for name in FEATURES)
     masks = [(each, False) for each in (False, True) if windowed or causal in (None, each)] + [(False, True)] * windowed
-    for (is_causal, has_window), packed in itertools.product(masks, {ragged, True}):
-        yield Features(is_causal, has_window, ragged, packed, softcap, sinks, masked)
+    shapes = {(True, True), (True, paged), (ragged or paged, paged)}
+    for (is_causal, has_window), (packed, split) in itertools.product(masks, shapes):
+        yield Features(is_causal, has_window, ragged, packed, softcap, sinks, masked, None, paged, split)
 
 
 def programs_for(
-    dtype: torch.dtype, dims: tuple[int, int], features: Features, fp8: bool, fast_softmax: bool
+    dtype: torch.dtype,
+    dims: tuple[int, int],
+    features: Features,
+    fp8: bool,
+    fast_softmax: bool,
+    cache_dtype: torch.dtype | None,
 ) -> Iterator[Program]:
     """What calls with these arguments launch, at any length."""
-    if fast_softmax and not fp8 and dtype != FP8:
+    if (fast_softmax and not fp8 and dtype != FP8) or (features.paged and (fp8 or fast_softmax)):
         return
-    for short_rows in (False, True):
-        yield choose_variant(dtype, *dims, features, fp8, fast_softmax, short_rows).program
-    if dtype == FP8:
+    storage = cache_dtype or dtype
+    yield choose_decode_variant(dtype, storage, *dims, features).program
+    yield from (combine_program(output_dtype(dtype), forward_params(0), few_rows) for few_rows in (False, True))
+    for short_rows in {False, not features.split}:
+        yield choose_variant(dtype, *dims, features, fp8, fast_softmax, short_rows, storage).program
+    if features.paged:
+        yield append_program(dtype, storage, True)
+    elif dtype == FP8:
         yield transpose_program(dims[1], features.ragged)
     elif fp8:
         yield from quantize_programs(dtype, *dims, features.ragged, features.packed)
     if features.queued:
-        yield plan_program()
+        yield plan_program(features.ragged, features.paged)
     if features.masked:
         yield pack_mask_program()
 

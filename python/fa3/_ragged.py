@@ -18,22 +18,33 @@ def check_offsets(
     """Reads their values only if they are on the CPU, or FA3_CHECK asks for it."""
     for side, tensor, most in zip("qk", offsets, longest, strict=True):
         check_offset_tensor(f"cu_seqlens_{side}", tensor, q, "q")
-        if most is not None and not is_integer(most):
-            raise TypeError(f"max_seqlen_{side} must be an integer or None, got {type(most).__name__}")
-        if most is not None and most < 0:
-            raise ValueError(f"max_seqlen_{side} must be at least 0, got {most}")
+        check_longest(f"max_seqlen_{side}", most)
     if offsets[1].shape != offsets[0].shape:
         raise ValueError(f"cu_seqlens_k has {len(offsets[1])} offsets, but must have cu_seqlens_q's {len(offsets[0])}")
     if not reads_values(q):
         return
-    covered = mask_shape(mask)[2:] if isinstance(mask, torch.Tensor | PackedMask) and len(mask.shape) <= 4 else (1, 1)
+    covered = mask_extent(mask)
     for side, tensor, tokens, most, mask_size in zip("qk", offsets, (len(q), len(k)), longest, covered, strict=True):
         values = tensor.tolist()
         check_offset_values(f"cu_seqlens_{side}", values, side, tokens)
-        _check_lengths(side, values, most, mask_size)
+        lengths = [end - start for start, end in itertools.pairwise(values)]
+        check_lengths(f"cu_seqlens_{side}", lengths, mask_size, f"max_seqlen_{side}", most)
 
 
-def check_offset_tensor(name: str, offsets: Any, tokens: torch.Tensor, owner: str) -> None:
+def check_longest(name: str, longest: Any) -> None:
+    if longest is not None and not is_integer(longest):
+        raise TypeError(f"{name} must be an integer or None, got {type(longest).__name__}")
+    if longest is not None and longest < 0:
+        raise ValueError(f"{name} must be at least 0, got {longest}")
+
+
+def mask_extent(mask: Any) -> tuple[int, ...]:
+    """The queries and the keys that it covers; 1 is all."""
+    return mask_shape(mask)[2:] if isinstance(mask, torch.Tensor | PackedMask) and len(mask.shape) <= 4 else (1, 1)
+
+
+def check_offset_tensor(name: str, offsets: Any, tokens: torch.Tensor, owner: str, batch: int | None = None) -> None:
+    """`batch` is that of a page table."""
     check_tensor(name, offsets)
     if offsets.dtype != torch.int32:
         raise TypeError(f"{name} has dtype {offsets.dtype}, but must be torch.int32")
@@ -43,6 +54,8 @@ def check_offset_tensor(name: str, offsets: Any, tokens: torch.Tensor, owner: st
             f"{name} has shape {tuple(offsets.shape)}, but must be (batch + 1,), with a batch of at most {most}"
         )
     check_same_device(name, offsets.device, tokens.device, owner)
+    if batch is not None and offsets.shape[0] != batch + 1:
+        raise ValueError(f"{name} has {len(offsets)} offsets, but must have {batch + 1} for page_table's batch")
 
 
 def check_offset_values(name: str, offsets: list[int], owner: str, tokens: int) -> None:
@@ -54,10 +67,10 @@ def check_offset_values(name: str, offsets: list[int], owner: str, tokens: int) 
             raise ValueError(f"{name} falls from {start} to {end} at sequence {index}, but must never fall")
 
 
-def _check_lengths(side: str, offsets: list[int], longest: int | None, mask_size: int) -> None:
-    for index, (start, end) in enumerate(itertools.pairwise(offsets)):
-        length = f"sequence {index} of cu_seqlens_{side} has {end - start} tokens"
-        if longest is not None and end - start > longest:
-            raise ValueError(f"{length}, but max_seqlen_{side} is {longest}")
-        if 1 < mask_size < end - start:
-            raise ValueError(f"{length}, but mask covers only {mask_size}")
+def check_lengths(name: str, lengths: list[int], mask_size: int, bound: str = "", longest: int | None = None) -> None:
+    for index, length in enumerate(lengths):
+        found = f"sequence {index} of {name} has {length} tokens"
+        if longest is not None and length > longest:
+            raise ValueError(f"{found}, but {bound} is {longest}")
+        if 1 < mask_size < length:
+            raise ValueError(f"{found}, but mask covers only {mask_size}")

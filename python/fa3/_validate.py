@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ._checks import (
+    MAX_LENGTH,
     check_device,
     check_dtype,
     check_flag,
@@ -23,7 +24,10 @@ Description = tuple[torch.Size, torch.dtype, torch.device]
 
 
 class Problem(NamedTuple):
-    """Worked out once for each set of shapes, because asking a tensor is slow. A ragged batch is a batch of one."""
+    """Worked out once for each set of shapes, because asking a tensor is slow. A ragged batch is a batch of one.
+
+    Over a paged cache, `keys` is what a row of the table holds.
+    """
 
     batch: int
     queries: int
@@ -33,6 +37,7 @@ class Problem(NamedTuple):
     head_dim: int
     value_dim: int
     dtype: torch.dtype
+    storage: torch.dtype  # of K and V
     out_dtype: torch.dtype
     empty: bool
 
@@ -62,12 +67,39 @@ def _check_descriptions(q: Description, k: Description, v: Description, ragged: 
         raise ValueError(f"k has shape {tuple(k_shape)}, but must have q's {wanted}head dim {head_dim}")
     if v_shape[:-1] != k_shape[:-1]:
         raise ValueError(f"v has shape {tuple(v_shape)}, but must have k's, {tuple(k_shape)}, apart from the head dim")
-    if heads and (k_shape[-2] == 0 or heads % k_shape[-2]):
-        raise ValueError(f"k has {k_shape[-2]} heads, but their number must divide q's {heads}")
+    _check_groups("k", k_shape[-2], heads)
     check_device("q", q_device)
     keys, kv_heads, value_dim = v_shape[-3:]
     sizes = (1 if ragged else batch[0], queries, keys, heads, kv_heads, head_dim, value_dim)
-    return Problem(*sizes, q_dtype, output_dtype(q_dtype), 0 in sizes)
+    return Problem(*sizes, q_dtype, q_dtype, output_dtype(q_dtype), 0 in sizes)
+
+
+def _check_groups(name: str, kv_heads: int, heads: int) -> None:
+    if heads and (kv_heads == 0 or heads % kv_heads):
+        raise ValueError(f"{name} has {kv_heads} heads, but their number must divide q's {heads}")
+
+
+def check_paged_inputs(
+    q: Any, k_cache: torch.Tensor, v_cache: torch.Tensor, page_table: torch.Tensor, ragged: bool
+) -> Problem:
+    """The cache and its table are checked already."""
+    check_tensor("q", q)
+    check_dtype("q", q.dtype)
+    check_shape("q", q.shape, ragged)
+    check_same_device("k_cache", k_cache.device, q.device)
+    check_device("q", q.device)
+    (queries, heads, head_dim), (pages, page_size, kv_heads, _) = q.shape[-3:], k_cache.shape
+    batch, entries = page_table.shape
+    if k_cache.dtype != q.dtype and k_cache.dtype not in FP8_STORAGE:
+        raise TypeError(f"k_cache has dtype {k_cache.dtype}, but must have q's, {q.dtype}, or an FP8 one")
+    if k_cache.shape[3] != head_dim:
+        raise ValueError(f"k_cache has shape {tuple(k_cache.shape)}, but must have q's head dim {head_dim}")
+    if not ragged and q.shape[0] != batch:
+        raise ValueError(f"q has shape {tuple(q.shape)}, but must have page_table's batch of {batch}")
+    _check_groups("k_cache", kv_heads, heads)
+    keys = min(entries * page_size, MAX_LENGTH) if pages else 0
+    sizes = (1 if ragged else batch, queries, keys, heads, kv_heads, head_dim, v_cache.shape[3])
+    return Problem(*sizes, q.dtype, k_cache.dtype, output_dtype(q.dtype), 0 in sizes)
 
 
 def check_modes(dtype: torch.dtype, fp8: Any, fast_softmax: Any, return_lse: Any) -> None:

@@ -21,7 +21,8 @@ def folder() -> Path:
 
 
 def entry_path(program: Program) -> Path:
-    key = hashlib.sha256(toolchain.fingerprint() + repr((compiler.FLAGS, program.source)).encode())
+    fingerprint = toolchain.fingerprint(toolchain.included_headers(program.source))
+    key = hashlib.sha256(fingerprint + repr((compiler.FLAGS, program.source)).encode())
     return folder() / f"{key.hexdigest()[:32]}.cubin"
 
 

@@ -64,10 +64,15 @@ def _configure(program: Program, blocks: int, cluster_size: int) -> Any:
 
 
 @functools.cache
+def multiprocessors(device: int) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@functools.cache
 def resident_clusters(program: Program, device: int, cluster_size: int) -> int:
     """How many clusters run at once, for a program that fills a multiprocessor with one block."""
     if cluster_size == 1:
-        return int(torch.cuda.get_device_properties(device).multi_processor_count)
+        return multiprocessors(device)
     function, config = _load(program, device), _configure(program, cluster_size, cluster_size)
     with on_device(device):
         return int(checked(driver.cuOccupancyMaxActiveClusters(function, config)))
@@ -87,13 +92,19 @@ class Launch:
         self._arguments_address = ctypes.addressof(self._arguments)
         self.tensor_maps: list[Any] = []
 
+    def companion(self, program: Program, blocks: int) -> "Launch":
+        """A launch that reads this one's parameters, or the start of them."""
+        other = Launch(program, self._device, blocks)
+        other.params, other._arguments[0] = self.params, ctypes.addressof(self.params)
+        return other
+
     def __call__(self, *addresses: int) -> None:
-        """Takes an address for each of `tensor_maps`."""
+        """Takes an address for each of `tensor_maps`, in which None is one that is not in use."""
         if int(driver.cuCtxGetCurrent()[1]) != self._context:
             with on_device(self._device):
                 return self(*addresses)
-        for result in map(driver.cuTensorMapReplaceAddress, self.tensor_maps, addresses):
-            if result[0]:
+        for handle, address in zip(self.tensor_maps, addresses, strict=True):
+            if handle is not None and (result := driver.cuTensorMapReplaceAddress(handle, address))[0]:
                 checked(result)
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         if stream != self._stream:

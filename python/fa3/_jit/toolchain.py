@@ -99,10 +99,16 @@ def cutlass_version() -> str:
 
 
 @functools.cache
-def fingerprint() -> bytes:
-    """Identifies the compiler and the headers, and no path, so that a cache can move between machines."""
-    digest = hashlib.sha256(repr((nvrtc_version(), cutlass_version())).encode())
-    root = source_root()
-    for header in sorted(path for tree in SOURCE_TREES for path in (root / tree).rglob("*.cuh")):
-        digest.update(header.relative_to(root).as_posix().encode() + b"\0" + header.read_bytes())
+def fingerprint(headers: tuple[str, ...]) -> bytes:
+    """Identifies the compiler, these headers of ours and all that they include. With no path, a cache can move."""
+    digest, root, found = hashlib.sha256(repr((nvrtc_version(), cutlass_version())).encode()), source_root(), [*headers]
+    for header in found:
+        text = (root / header).read_text()
+        digest.update(f"{header}\0{text}".encode())
+        found += [name for name in included_headers(text) if name not in found]
     return digest.digest()
+
+
+def included_headers(source: str) -> tuple[str, ...]:
+    """Ours go in quotes, and all others in angle brackets."""
+    return tuple(re.findall(r'^#include "(.+)"', source, re.MULTILINE))

@@ -19,6 +19,7 @@ CPP_TYPES = {
     torch.float8_e5m2: "float_e5m2_t",
 }
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8: "fp8"}
+STORAGE_NAMES = DTYPE_NAMES | {torch.float8_e5m2: "e5m2"}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -1,81 +1,84 @@
 """Launches hopper/forward/kernel.cuh."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import torch
 
 from .._jit import tensor_map
 from .._jit.launch import Launch, on_device, resident_clusters
+from .call import (
+    Chain,
+    Division,
+    FeatureInputs,
+    Scales,
+    Sizes,
+    add_workspace,
+    describe_sizes,
+    pass_descales,
+    pass_features,
+)
 from .common import FP8, addressable, cache_per_thread, ceil_div, has_whole_units, heads_first, round_up
-from .forward_params import Captured
 from .forward_variant import ForwardVariant
-from .pack_mask import MaskBits
-from .plan import run_plan
-from .rows import GROUP_ROWS, WARP_ROWS, Lengths, Packing, PerHead, Ragged, Rows, count_tiles
+from .plan import CLEARING_BLOCKS, plan_program, queue_bytes
+from .rows import GROUP_ROWS, TILE_ROWS, WARP_ROWS, Rows, count_tiles
 from .schedule import choose_cluster_size, make_schedule, section_keys
 from .transpose import column_alignment
 
-Sizes = tuple[int, ...]
 Views = tuple[tensor_map.View, tensor_map.View, tensor_map.View, tensor_map.View]
-
-
-class Scales(NamedTuple):
-    """Factors of the scores and of the output that the host knows, then the descales that only the device can read."""
-
-    score: float
-    out: float = 1.0
-    q: torch.Tensor | None = None
-    k: torch.Tensor | None = None
-    v: torch.Tensor | None = None
-    v_means: torch.Tensor | None = None  # added to the output
-
-
-class FeatureInputs(NamedTuple):
-    """What a variant's features read."""
-
-    packing: int
-    ragged: Ragged | None
-    window: tuple[int, int] | None
-    softcap: float
-    sinks: torch.Tensor | None
-    mask: MaskBits | None
-    captured: tuple[torch.Tensor, ...]
+_UNDIVIDED = Division()
 
 
 @cache_per_thread
-def _plan(variant: ForwardVariant, device: int, packing: int, ragged_sequences: int, *sizes: Sizes) -> Launch | None:
-    """A launch that lacks only the addresses and the scales; or None, if TMA cannot follow an input's strides.
+def _plan(variant: ForwardVariant, device: int, division: Division, *sizes: Sizes) -> Chain | None:
+    """Launches that lack only the addresses and the scales; or None, if TMA cannot follow an input's strides.
 
     `sizes` has the shapes of Q, K, V and the output, and then their strides.
     """
-    size, features = variant.dtype.itemsize, variant.features
-    q, k, v = (heads_first(sizes[index], sizes[4 + index], size) for index in range(3))
-    out = heads_first(sizes[3], sizes[7], variant.out_dtype.itemsize)
+    element_bytes = tuple(
+        each.itemsize for each in (variant.dtype, variant.storage, variant.storage, variant.out_dtype)
+    )
+    q, k, v, out = map(heads_first, sizes[:4], sizes[4:], element_bytes)
     if variant.dtype == FP8:
-        v = tensor_map.View(sizes[2], sizes[6], size)
-    if not all(view.addressable and has_whole_units(view.shape[3], size) for view in (q, k, v)):
+        v = tensor_map.View(sizes[2], sizes[6], 1)
+    if not all(view.addressable and has_whole_units(view.shape[3], view.element_bytes) for view in (q, k, v)):
         return None
 
-    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
-    streams, row_tiles = heads // packing, count_tiles(queries * packing, ragged_sequences)
-    cluster_size = 1 if features.queued else choose_cluster_size(row_tiles, features.causal)
-    row_tiles = ceil_div(row_tiles, cluster_size)
-    workers = min(resident_clusters(variant.program, device, cluster_size), batch * streams * row_tiles)
+    features, (batch, heads, queries, _) = variant.features, q.shape
+    streams = batch * heads // division.packing
+    row_tiles = count_tiles(queries * division.packing, division.ragged_sequences)
+    cluster_size = 1 if features.queued or features.split else choose_cluster_size(row_tiles, features.causal)
+    row_tiles = ceil_div(row_tiles, cluster_size) * (1 if features.listed else division.most_parts)
+    workers = resident_clusters(variant.program, device, cluster_size)
+    if not features.listed or division.most_parts == 1:
+        workers = min(workers, streams * row_tiles)
     launch = Launch(variant.program, device, workers * cluster_size, cluster_size)
 
     params = launch.params
-    params.schedule, params.cluster_size = make_schedule(batch * streams, row_tiles, workers), cluster_size
-    params.q_lengths, params.k_lengths = (
-        Lengths(None, tokens, ragged_sequences or batch) for tokens in (queries, keys)
-    )
-    params.heads, params.streams, params.streams_per_kv_head = heads, streams, streams // kv_heads
-    params.packing = Packing.of(packing)
-    params.q_units, params.out_units = head_dim * size // 16, out.shape[3] * out.element_bytes // 16
-    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * size, features.windowed)
-    params.v_alignment = column_alignment(keys, ragged_sequences)
+    describe_sizes(params, division, sizes[:4], element_bytes)
+    params.schedule, params.cluster_size = make_schedule(streams, row_tiles, workers), cluster_size
+    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * k.element_bytes, features.windowed)
+    params.v_alignment = column_alignment(k.shape[2], division.ragged_sequences)
     with on_device(device):
         _encode_maps(launch, variant, (q, k, v, out))
-    return launch
+    return _chain(launch, variant)
+
+
+def _chain(launch: Launch, variant: ForwardVariant) -> Chain:
+    features, params, plan, combine, queue = variant.features, launch.params, None, None, 0
+    if features.queued:
+        plan = launch.companion(plan_program(features.ragged, features.paged), 1 + CLEARING_BLOCKS * features.ragged)
+        queue = queue_bytes(params.q_lengths.sequences * features.listed)
+    if params.most_parts > 1:
+        slots = None if features.listed else params.schedule.tiles
+        combine = add_workspace(launch, variant.out_dtype, TILE_ROWS, variant.value_dim, params.schedule.workers, slots)
+    return Chain(launch, plan, combine, queue, queue + params.workspace.bytes)
+
+
+def _box_keys(variant: ForwardVariant, page_size: int) -> int:
+    """How many keys one TMA copy takes from a page; or 0, if pages are gathered."""
+    keys = math.gcd(page_size, 16 if variant.features.windowed else variant.tiling.block_keys)
+    return keys if keys >= 8 and variant.storage == variant.dtype else 0
 
 
 def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:
@@ -83,60 +86,44 @@ def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:
     head_columns, value_columns = round_up(variant.head_dim, 64), round_up(variant.value_dim, 64)
     features, packing, share = variant.features, params.packing.heads, params.cluster_size
 
-    def encode(view: tensor_map.View, box: tensor_map.Box, token_axis: int) -> Any:
-        return tensor_map.encode(view, box, token_axis if features.ragged else None)
-
     def encode_rows(view: tensor_map.View, rows: int, columns: int) -> Any:
         if not features.packed:
-            return encode(view, (1, rows, columns), 2)
-        return encode(
-            heads_first(*view), (ceil_div(rows, packing), min(rows, packing), columns), 1
-        )  # tokens first again
+            return tensor_map.encode(view, (1, rows, columns))
+        box = (ceil_div(rows, packing), min(rows, packing), columns)
+        return tensor_map.encode(heads_first(*view), box, 1 if features.ragged else None)  # tokens first again
 
-    params.k = encode(k, (1, block_keys // share, head_columns), 2)
-    if variant.dtype == FP8:
-        params.v = encode(v, (1, variant.value_dim // share, block_keys), 3)
-    else:
-        params.v = encode(v, (1, block_keys // share, value_columns), 2)
-    maps = [params.k, params.v]
+    def encode_keys(view: tensor_map.View, rows: int, columns: int, key_axis: int = 2) -> Any:
+        return tensor_map.encode(view, (1, rows, columns), key_axis if features.ragged and not features.paged else None)
+
+    params.box_keys = _box_keys(variant, k.shape[2]) if features.paged else block_keys // share
+    if params.box_keys:
+        params.k = encode_keys(k, params.box_keys, head_columns)
+        if variant.dtype == FP8:
+            params.v = encode_keys(v, variant.value_dim // share, block_keys, 3)
+        else:
+            params.v = encode_keys(v, params.box_keys, value_columns)
     params.in_boxes = packing & packing - 1 == 0
     if params.in_boxes:
         params.q, params.out = encode_rows(q, GROUP_ROWS, head_columns), encode_rows(out, WARP_ROWS, value_columns)
-        maps += [params.q, params.out]
-    launch.tensor_maps = [tensor_map.handle(storage) for storage in maps]
-
-
-def _pass_features(params: Any, inputs: FeatureInputs) -> None:
-    params.softcap = inputs.softcap
-    if inputs.window:
-        params.window_left, params.window_right = inputs.window
-    if inputs.ragged:
-        params.q_lengths.offsets = inputs.ragged.q_offsets.data_ptr()
-        params.k_lengths.offsets = inputs.ragged.k_offsets.data_ptr()
-    if inputs.sinks is not None:
-        params.sinks = inputs.sinks.data_ptr()
-    if inputs.mask is not None:
-        params.mask = inputs.mask
-    for index, tensor in enumerate(inputs.captured):
-        setattr(params, f"captured{index}", Captured.of(tensor))
+    used = (params.in_boxes, params.box_keys, params.box_keys, params.in_boxes)
+    maps = zip((params.q, params.k, params.v, params.out), used, strict=True)
+    launch.tensor_maps = [tensor_map.handle(storage) if present else None for storage, present in maps]
 
 
 def run_forward(
     variant: ForwardVariant,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
+    tensors: tuple[torch.Tensor, ...],
     lse: torch.Tensor | None,
     scales: Scales,
+    division: Division = _UNDIVIDED,
     inputs: FeatureInputs | None = None,
 ) -> None:
-    """No tensor is empty, `out` is addressable, and an FP8 `v` is transposed."""
-    layout = (inputs.packing, inputs.ragged.sequences if inputs.ragged else 0) if inputs else (1, 0)
-    launch = _plan(
+    """`tensors` are Q, K, V and the output. None is empty, the last is addressable, and an FP8 V is transposed."""
+    q, k, v, out = tensors
+    chain = _plan(
         variant,
         q.get_device(),
-        *layout,
+        division,
         q.shape,
         k.shape,
         v.shape,
@@ -147,17 +134,15 @@ def run_forward(
         out.stride(),
     )
     q_address, k_address, v_address = q.data_ptr(), k.data_ptr(), v.data_ptr()
-    if launch is None or (q_address | k_address | v_address) % tensor_map.ALIGNMENT:
-        return run_forward(variant, addressable(q), addressable(k), addressable(v), out, lse, scales, inputs)
-    params = launch.params
+    if chain is None or (q_address | k_address | v_address) % tensor_map.ALIGNMENT:
+        return run_forward(variant, (*map(addressable, tensors[:3]), out), lse, scales, division, inputs)
+    params = chain.attention.params
     params.lse = None if lse is None else lse.data_ptr()
     params.score_scale, params.out_scale = scales.score, scales.out
-    if variant.dtype is FP8:
-        params.q_descale, params.k_descale, params.v_descale, params.v_means = map(PerHead.of, scales[2:])
+    if variant.storage.itemsize == 1:
+        pass_descales(params, scales)
     if inputs:
-        _pass_features(params, inputs)
-        if variant.features.packed:
-            params.q_rows, params.out_rows = Rows.of(q), Rows.of(out)
-        if variant.features.queued:
-            _queue = run_plan(params, out)  # held until the launch
-    launch(k_address, v_address, q_address, out.data_ptr())
+        pass_features(params, inputs, q, out)
+        if inputs.paged:
+            params.k_rows, params.v_rows = Rows.of(k), Rows.of(v)
+    chain.run(out, q_address, k_address, v_address, out.data_ptr())

@@ -1,4 +1,4 @@
-"""What a forward kernel is passed when it runs."""
+"""What an attention kernel is passed when it runs. The planner before it and the merge after it get the same."""
 
 import ctypes
 import functools
@@ -7,7 +7,8 @@ import torch
 
 from .._jit.tensor_map import TensorMap
 from .pack_mask import MaskBits
-from .rows import Lengths, Packing, PerHead, Rows
+from .parts import WorkspaceLayout
+from .rows import Lengths, Packing, Pages, PerHead, Rows
 from .schedule import Schedule
 
 MAX_CAPTURED_DIMS = 4
@@ -30,18 +31,20 @@ class Captured(ctypes.Structure):
 
 _FIELDS = (
     *((name, TensorMap) for name in ("q", "k", "v", "out")),
-    *((name, Rows) for name in ("q_rows", "out_rows")),  # in place of their maps, unless `in_boxes`
+    *((name, Rows) for name in ("q_rows", "k_rows", "v_rows", "out_rows")),  # where TMA does not serve
     *((name, ctypes.c_void_p) for name in ("lse", "sinks", "queue")),
     *((name, PerHead) for name in ("q_descale", "k_descale", "v_descale", "v_means")),
     *((name, Lengths) for name in ("q_lengths", "k_lengths")),
     ("mask", MaskBits),
+    ("pages", Pages),
+    ("workspace", WorkspaceLayout),
     ("schedule", Schedule),
     ("packing", Packing),
     *((name, ctypes.c_float) for name in ("score_scale", "out_scale", "softcap")),
-    *((name, ctypes.c_uint32) for name in ("heads", "streams", "streams_per_kv_head")),
-    *((name, ctypes.c_int32) for name in ("q_units", "out_units")),  # of 16 bytes in a row
-    *((name, ctypes.c_int32) for name in ("window_left", "window_right")),
-    *((name, ctypes.c_int32) for name in ("cluster_size", "in_boxes", "section_keys", "v_alignment")),
+    *((name, ctypes.c_uint32) for name in ("heads", "streams", "streams_per_kv_head", "most_parts", "team_bits")),
+    *((name, ctypes.c_int32) for name in ("q_units", "k_units", "v_units", "out_units")),  # of 16 bytes in a row
+    *((name, ctypes.c_int32) for name in ("window_left", "window_right", "decode_queries")),
+    *((name, ctypes.c_int32) for name in ("cluster_size", "in_boxes", "box_keys", "section_keys", "v_alignment")),
 )
 
 

@@ -8,11 +8,11 @@ import torch
 
 from .._jit.program import Program, make_program
 from .._jit.wgmma import define_wgmma
-from .common import CPP_TYPES, DTYPE_NAMES, FP8, output_dtype, round_up
+from .common import CPP_TYPES, FP8, STORAGE_NAMES, output_dtype, round_up
 from .forward_params import forward_params
 from .quantize import rotated_dim
 from .rows import GROUP_ROWS
-from .tiles import Tiling, choose_tiling, shared_bytes
+from .tiles import Needs, Tiling, choose_tiling, shared_bytes
 
 
 class Hook(NamedTuple):
@@ -32,19 +32,37 @@ class Features(NamedTuple):
     sinks: bool = False
     masked: bool = False
     score_mod: Hook | None = None
+    paged: bool = False
+    split: bool = False  # tiles may be split along their keys; always, over a paged cache
+
+    @property
+    def listed(self) -> bool:
+        """Whether only the device knows the lengths."""
+        return self.ragged or self.paged
 
     @property
     def queued(self) -> bool:
         """Whether tiles are claimed at run time, because their costs have no closed form."""
-        return self.windowed or self.ragged or self.masked
+        return self.windowed or self.listed or self.masked
+
+    @property
+    def names(self) -> str:
+        implied = {"packed": self.listed or self.split, "split": self.paged}
+        present = (name for name, value in self._asdict().items() if value and not implied.get(name))
+        return "".join(f" {name.replace('_', '-')}" for name in present)
 
 
 PLAIN = Features()
 
 
+def name_dims(head_dim: int, value_dim: int) -> str:
+    return str(head_dim) if head_dim == value_dim else f"{head_dim}/{value_dim}"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)  # made once by `choose_variant`, so identity is the quick way to compare
 class ForwardVariant:
     dtype: torch.dtype
+    storage: torch.dtype  # of K and V
     out_dtype: torch.dtype
     head_dim: int  # as the tensor cores multiply it
     value_dim: int
@@ -55,12 +73,10 @@ class ForwardVariant:
 
     @property
     def title(self) -> str:
-        kind = f"{DTYPE_NAMES[self.out_dtype]}-to-fp8" if self.quantized else DTYPE_NAMES[self.dtype]
-        flags = self.features._asdict() | {"fast_softmax": self.fast_softmax}
-        flags["packed"] &= not self.features.ragged
-        options = "".join(f" {name.replace('_', '-')}" for name, present in flags.items() if present)
-        dims = self.head_dim if self.head_dim == self.value_dim else f"{self.head_dim}/{self.value_dim}"
-        return f"{kind}{options} attention for head dim {dims}"
+        kind = " on ".join(dict.fromkeys(STORAGE_NAMES[dtype] for dtype in (self.dtype, self.storage)))
+        kind = f"{STORAGE_NAMES[self.out_dtype]}-to-fp8" if self.quantized else kind
+        options = self.features.names + " fast-softmax" * self.fast_softmax
+        return f"{kind}{options} attention for head dim {name_dims(self.head_dim, self.value_dim)}"
 
     @property
     def shared_bytes(self) -> int:
@@ -80,6 +96,7 @@ class ForwardVariant:
             forward_params(hook.tensors if hook else 0),
             {
                 "element": element,
+                "storage": CPP_TYPES[self.storage],
                 "output": CPP_TYPES[self.out_dtype],
                 "head_dim": self.head_dim,
                 "value_dim": self.value_dim,
@@ -108,17 +125,21 @@ def choose_variant(
     fp8: bool = False,
     fast_softmax: bool = False,
     short_rows: bool = False,
+    storage: torch.dtype | None = None,
 ) -> ForwardVariant:
+    """`storage` is the dtype of a paged cache. FP8 there is widened to the queries' type, which must have 16 bits."""
+    if features.paged:
+        input_dtype = output_dtype(input_dtype)
     dtype = FP8 if fp8 else input_dtype
     quantized, step = dtype != input_dtype, 32 // dtype.itemsize
     head_dim = rotated_dim(head_dim, value_dim) if quantized else round_up(head_dim, step)
     value_dim = round_up(value_dim, step)
-    small_blocks = short_rows or features.score_mod is not None
-    tiling = choose_tiling(dtype.itemsize, head_dim, value_dim, small_blocks, fast_softmax, features.masked)
-    if features.packed and (dtype.itemsize, tiling.block_keys, tiling.narrow_keys) == (2, 128, 64):
-        tiling = dataclasses.replace(tiling, narrow_keys=32)  # a packed tile spans few tokens
-    if features.score_mod and features.score_mod.heavy and tiling.staged_columns >= value_dim:
-        tiling = dataclasses.replace(tiling, q_register_steps=0)
+    hook = features.score_mod
+    needs = Needs(
+        short_rows or hook is not None, fast_softmax, features.masked, features.packed, bool(hook and hook.heavy)
+    )
+    tiling = choose_tiling(dtype.itemsize, head_dim, value_dim, needs)
     fast_softmax = fast_softmax and tiling.emulated_eighths > 0
     out_dtype = output_dtype(input_dtype)
-    return _shared_variant(dtype, out_dtype, head_dim, value_dim, features, tiling, quantized, fast_softmax)
+    storage = storage if features.paged and storage else dtype
+    return _shared_variant(dtype, storage, out_dtype, head_dim, value_dim, features, tiling, quantized, fast_softmax)

@@ -10,19 +10,28 @@ from .common import ceil_div
 GROUP_ROWS = 64
 TILE_ROWS = 2 * GROUP_ROWS
 WARP_ROWS = 16
-_MOST_PACKED_ROWS = 2**30
+MOST_PACKED_ROWS = 2**30
 
 
 class Ragged(NamedTuple):
     """The int32 offsets of a ragged batch. Its tensors are passed around as a dense batch of one."""
 
     q_offsets: torch.Tensor
-    k_offsets: torch.Tensor
-    longest_keys: int  # a hint for the choice of kernel
+    k_offsets: torch.Tensor  # over a paged cache, its lengths
+    longest_queries: int  # hints for the choice of kernel
+    longest_keys: int
 
     @property
     def sequences(self) -> int:
         return self.q_offsets.shape[0] - 1
+
+
+class Paged(NamedTuple):
+    """A page table whose rows are contiguous, and each request's keys."""
+
+    table: torch.Tensor
+    lengths: torch.Tensor
+    most_parts: int  # that a request's keys may be split into
 
 
 class Rows(ctypes.Structure):
@@ -57,20 +66,40 @@ _ABSENT = PerHead()
 
 
 class Lengths(ctypes.Structure):
-    """`tokens` is the size of the tensor's token axis. Only a ragged batch has `offsets`."""
+    """`tokens` is the size of the tensor's token axis. Only a ragged batch has `offsets`.
+
+    A paged cache has each request's length there, and `tokens` is what a row of its table holds.
+    """
 
     _fields_ = (("offsets", ctypes.c_void_p), ("tokens", ctypes.c_int32), ("sequences", ctypes.c_int32))
 
 
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """The multiplier and the shift that divide a number under 2^31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return ceil_div(2**shift, divisor), shift
+
+
 class Packing(ctypes.Structure):
-    """How many heads share a stream of rows, and the product and shift that divide a row under 2^31 by that."""
+    """How many heads share a stream of rows."""
 
     _fields_ = (("heads", ctypes.c_uint32), ("multiplier", ctypes.c_uint32), ("shift", ctypes.c_uint32))
 
     @classmethod
     def of(cls, heads: int) -> "Packing":
-        shift = 31 + (heads - 1).bit_length()
-        return cls(heads, ceil_div(2**shift, heads), shift)
+        return cls(heads, *reciprocal(heads))
+
+
+class Pages(ctypes.Structure):
+    _fields_ = (
+        ("table", ctypes.c_void_p),
+        ("row_stride", ctypes.c_int64),
+        *((name, ctypes.c_uint32) for name in ("count", "size", "multiplier", "shift")),
+    )
+
+    @classmethod
+    def of(cls, count: int, size: int) -> "Pages":
+        return cls(None, 0, count, size, *reciprocal(size))
 
 
 def count_tiles(rows: int, ragged_sequences: int) -> int:
@@ -80,7 +109,7 @@ def count_tiles(rows: int, ragged_sequences: int) -> int:
 
 def choose_packing(queries: int, group: int, ragged: bool, windowed: bool, mask_by_head: bool) -> int:
     """How many query heads to pack into the rows of a tile: a KV head's whole group, or one."""
-    if group == 1 or queries * group > _MOST_PACKED_ROWS:
+    if group == 1 or queries * group > MOST_PACKED_ROWS:
         return 1
     if mask_by_head and queries > GROUP_ROWS:  # a tile would visit the blocks of all its heads
         return 1

@@ -1,6 +1,7 @@
 """The tile table: how each kind of forward kernel is built. `python -m benchmarks.tune` races the alternatives."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .common import round_up
 from .rows import TILE_ROWS
@@ -61,23 +62,30 @@ def shared_bytes(tiling: Tiling, element_bytes: int, head_dim: int, value_dim: i
     return (q_and_k + v) * element_bytes + TILE_ROWS * tiling.staged_columns * 2 + _BOOKKEEPING_BYTES
 
 
-def choose_tiling(
-    element_bytes: int,
-    head_dim: int,
-    value_dim: int,
-    small_blocks: bool = False,
-    fast_softmax: bool = False,
-    masked: bool = False,
-) -> Tiling:
+class Needs(NamedTuple):
+    small_blocks: bool = False
+    fast_softmax: bool = False
+    masked: bool = False
+    packed: bool = False
+    heavy_hook: bool = False
+
+
+_NO_NEEDS = Needs()
+
+
+def choose_tiling(element_bytes: int, head_dim: int, value_dim: int, needs: Needs = _NO_NEEDS) -> Tiling:
     entry = next(key for key in _TABLE if key[0] == element_bytes and head_dim <= key[1] and value_dim <= key[2])
-    tiling = (_TABLE | _SMALL_BLOCKS if small_blocks or masked else _TABLE)[entry]
-    if fast_softmax:
+    tiling = (_TABLE | _SMALL_BLOCKS if needs.small_blocks or needs.masked else _TABLE)[entry]
+    if needs.fast_softmax:
         tiling = replace(tiling, emulated_eighths=_FAST_SOFTMAX_EIGHTHS[entry[1]])
-    if masked:  # its bits come in groups of 128 keys, and a tile's first block may be any
+    if needs.masked:  # its bits come in groups of 128 keys, and a tile's first block may be any
         keys = 128 if tiling.block_keys >= 128 else 64
         parks = tiling.park_blocks * tiling.block_keys // keys
         tiling = replace(tiling, block_keys=keys, narrow_keys=keys, park_blocks=parks)
-    return _fitted(tiling, element_bytes, head_dim, value_dim)
+    if needs.packed and (element_bytes, tiling.block_keys, tiling.narrow_keys) == (2, 128, 64):
+        tiling = replace(tiling, narrow_keys=32)  # a packed tile spans few tokens
+    tiling = _fitted(tiling, element_bytes, head_dim, value_dim)
+    return replace(tiling, q_register_steps=0) if needs.heavy_hook and tiling.staged_columns >= value_dim else tiling
 
 
 def _fitted(tiling: Tiling, element_bytes: int, head_dim: int, value_dim: int) -> Tiling:

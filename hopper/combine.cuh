@@ -1,0 +1,54 @@
+// Merges the parts of split tiles. A block of threads has one slot, and the blocks of a tile's slots share its rows.
+#pragma once
+
+#include "hopper/parts.cuh"
+
+namespace fa3 {
+
+// The loads come first, so that they are in flight together.
+template <class Workspace>
+CUTE_DEVICE MergedQuad merge_parts(Workspace workspace, Split split, int first, int step, int row, int quad) {
+  constexpr int batch = 4;
+  MergedQuad merged;
+  for (; first < split.parts; first += batch * step) {
+    MergedQuad parts[batch];
+    CUTE_UNROLL
+    for (int i = 0; i < batch; ++i) {
+      int const part = first + i * step, slot = split.slot_of(part);
+      if (part < split.parts) parts[i] = {workspace.weight(slot, row), workspace.sums(slot, row)[quad]};
+    }
+    CUTE_UNROLL
+    for (MergedQuad const& part : parts) merged.add(part.weight, part.sums);
+  }
+  return merged;
+}
+
+template <class Config, class Params>
+CUTE_DEVICE void combine(Params const& params) {
+  auto const workspace = workspace_of(params);
+  wait_for_previous_kernel();
+  PartRecord const record = workspace.record(blockIdx.x);
+  if (record.split.parts == 0) return;
+
+  // Many parts leave a block few quads, so several lanes then share one.
+  uint32_t const row_quads = 2 * params.out_units, quads = record.rows * row_quads;
+  uint32_t const share = ceil_div(quads, uint32_t(record.split.parts));
+  uint32_t const begin = record.split.part * share, end = ::min(begin + share, quads);
+  int const lane_bits = ::min(::max(30 - __clz(record.split.parts - 1), 0), 5), lanes = 1 << lane_bits;
+  for (uint32_t first = begin; first < end; first += Config::kThreads >> lane_bits) {
+    uint32_t const own = first + (threadIdx.x >> lane_bits), at = ::min(own, end - 1);
+    int const row = at / row_quads, quad = at % row_quads, lane = threadIdx.x & lanes - 1;
+    MergedQuad merged = merge_parts(workspace, record.split, lane, lanes, row, quad);
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      auto other = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
+      float4 const sums = merged.sums;
+      merged.add({other(merged.weight.peak), other(merged.weight.total)},
+                 {other(sums.x), other(sums.y), other(sums.z), other(sums.w)});
+    }
+    if (own >= end || lane != 0) continue;
+    RowPlace const place = place_of<true>(params.packing, record.head, record.row + row);
+    merged.store<typename Config::Output>(params, record.batch, record.q_start, place, quad);
+  }
+}
+
+}  // namespace fa3

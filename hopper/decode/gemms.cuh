@@ -1,0 +1,86 @@
+// A warp's two multiplies. FP8 is widened on its way from shared memory to the tensor cores.
+#pragma once
+
+#include "csrc/cutlass_kernels/mma.cuh"
+#include "csrc/cutlass_kernels/widen.cuh"
+#include "hopper/decode/traits.cuh"
+
+namespace fa3 {
+
+template <class Traits>
+struct DecodeGemms {
+  using Storage = typename Traits::KvStorage;
+  using Scores = Accumulator<Traits::kKeys>;
+  using Values = Accumulator<Traits::kValueDim>;
+
+  static CUTE_DEVICE void scores_of(Scores& scores, Operand<Traits::kHeadDim / 16>& q, typename Traits::KTile& k) {
+    using Element = typename Traits::ScoreElement;
+    int const lane = lane_index();
+    set_to_zero(scores);
+    CUTE_UNROLL
+    for (int unit = 0; unit < Traits::kKeyUnits; unit += 2) {
+      CUTE_UNROLL
+      for (int key = 0; key < Traits::kKeys; key += 16) {
+        uint32_t words[2][2];  // by unit, and by eight keys
+        SM75_U32x4_LDSM_N::copy(k.at(key + lane % 16, unit + lane / 16), words[0][0], words[0][1], words[1][0],
+                                words[1][1]);
+        CUTE_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          float* const sums = &scores(0, key / 4 + 2 * half);
+          if constexpr (Traits::kWidens) {
+            CUTE_UNROLL
+            for (int next = 0; next < 2; ++next) {
+              uint2 const pairs = widen_word<Element, Storage>(words[next][half]);
+              warp_mma<Element>(sums, &q(0, unit + next), pairs.x, pairs.y);
+            }
+          } else {
+            warp_mma<Element>(sums, &q(0, unit / 2), words[0][half], words[1][half]);
+          }
+        }
+      }
+    }
+  }
+
+  // FP8 V is transposed in pairs of channels, so the even ones of a unit make one multiply, and the odd ones another.
+  static CUTE_DEVICE void add_values(Values& values, Operand<Traits::kKeys / 16>& weights, typename Traits::VTile& v) {
+    using Element = typename Traits::ValueElement;
+    int const lane = lane_index();
+    CUTE_UNROLL
+    for (int step = 0; step < Traits::kKeys / 16; ++step) {
+      CUTE_UNROLL
+      for (int unit = 0; unit < Traits::kValueUnits; unit += 2) {
+        uint32_t words[2][2];
+        SM75_U16x8_LDSM_T::copy(v.at(16 * step + lane % 16, unit + lane / 16), words[0][0], words[0][1], words[1][0],
+                                words[1][1]);
+        CUTE_UNROLL
+        for (int next = 0; next < 2; ++next) {
+          uint32_t const low = words[next][0], high = words[next][1];
+          if constexpr (Traits::kWidens) {
+            warp_mma<Element>(&values(0, 4 * (unit + next)), &weights(0, step), widen_pair<Element, Storage, 0, 2>(low),
+                              widen_pair<Element, Storage, 0, 2>(high));
+            warp_mma<Element>(&values(0, 4 * (unit + next) + 2), &weights(0, step),
+                              widen_pair<Element, Storage, 1, 3>(low), widen_pair<Element, Storage, 1, 3>(high));
+          } else {
+            warp_mma<Element>(&values(0, 2 * (unit + next)), &weights(0, step), low, high);
+          }
+        }
+      }
+    }
+  }
+
+  // Writes row r, times `scale`, with its channels in order.
+  static CUTE_DEVICE void write_row(float4* to, Values const& values, int r, float scale) {
+    auto at = [&](int c) { return values(r, c) * scale; };
+    int const lane = lane_index() % 4;
+    CUTE_UNROLL
+    for (int c = 0; c < kColumnsPerThread<Values>; c += Traits::kWidens ? 4 : 2) {
+      if constexpr (Traits::kWidens) {
+        to[c + lane] = {at(c), at(c + 2), at(c + 1), at(c + 3)};
+      } else {
+        reinterpret_cast<float2*>(to)[2 * c + lane] = {at(c), at(c + 1)};
+      }
+    }
+  }
+};
+
+}  // namespace fa3

@@ -1,0 +1,31 @@
+// Where the LSE goes, and what tokens of no sequence get.
+#pragma once
+
+#include "hopper/softmax.cuh"
+#include "hopper/sequence.cuh"
+
+namespace fa3 {
+
+template <class Params>
+CUTE_DEVICE float& stored_lse(Params const& params, bool ragged, int batch, int q_start, RowPlace row) {
+  int64_t const line = (ragged ? 0 : int64_t(batch) * params.heads) + row.head;
+  return static_cast<float*>(params.lse)[line * params.q_lengths.tokens + (ragged ? q_start : 0) + row.token];
+}
+
+// Block `index` of `blocks` does its share of a ragged batch.
+template <int Threads, class Params>
+CUTE_DEVICE void clear_unused_tokens(Params const& params, int index, int blocks) {
+  auto const& lengths = params.q_lengths;
+  Span const last = span_of<true>(lengths, lengths.sequences - 1);
+  int const begin = span_of<true>(lengths, 0).start, used = ::max(last.start + last.length - begin, 0);
+  for (int unused = index; unused < lengths.tokens - used; unused += blocks) {
+    int const token = unused < begin ? unused : unused + used;
+    for (uint32_t at = threadIdx.x; at < params.heads * params.out_units; at += Threads) {
+      int const head = at / params.out_units, unit = at % params.out_units;
+      reinterpret_cast<uint4*>(row_address(params.out_rows, 0, token, head))[unit] = {};
+      if (params.lse != nullptr && unit == 0) stored_lse(params, true, 0, 0, {token, head}) = minus_infinity();
+    }
+  }
+}
+
+}  // namespace fa3
