@@ -26,6 +26,7 @@ CUTE_DEVICE MergedQuad merge_parts(Workspace workspace, Split split, int first, 
 template <class Config, class Params>
 CUTE_DEVICE void combine(Params const& params) {
   auto const workspace = workspace_of(params);
+  let_next_kernel_start();  // this one is too short to hide its launch
   wait_for_previous_kernel();
   PartRecord const record = workspace.record(blockIdx.x);
   if (record.split.parts == 0) return;

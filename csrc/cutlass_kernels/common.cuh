@@ -15,6 +15,8 @@ namespace fa3 {
 
 using namespace cute;
 
+using CacheHint = TMA::CacheHintSm90;
+
 constexpr uint32_t kAllLanes = 0xffffffff;
 
 // Read afresh each time: otherwise the compiler keeps every address derived from it in registers through the main loop.
@@ -46,10 +48,12 @@ CUTE_DEVICE Number sum_through_lane(Number value) {
   return value;
 }
 
+CUTE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 // Kernels start while the one before them drains. This call must come before any access to global memory.
 CUTE_DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  let_next_kernel_start();
 }
 
 }  // namespace fa3

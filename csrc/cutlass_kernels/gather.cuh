@@ -6,9 +6,11 @@
 namespace fa3 {
 
 // Writes zeros, and reads nothing, unless `present`.
+template <CacheHint Hint>
 CUTE_DEVICE void copy_unit_async(uint128_t& to, char const* from, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cast_smem_ptr_to_uint(&to)), "l"(from),
-               "r"(present ? 16 : 0));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(cast_smem_ptr_to_uint(&to)),
+      "l"(from), "r"(present ? 16 : 0), "l"(uint64_t(Hint)));
 }
 
 CUTE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -27,7 +29,7 @@ constexpr int kRowLanes<Units, 1> = 1;
 
 // Lane i has the address of row i, or null for a row of zeros. Rows have `units` of the tile's Units, which is all or
 // all but one. They land from the tile's row 8 * `eights` on, and Spread units apart.
-template <int Rows, int Units, int Spread = 1, int UnrolledRows = Rows, class Tile>
+template <CacheHint Hint, int Rows, int Units, int Spread = 1, int UnrolledRows = Rows, class Tile>
 CUTE_DEVICE void gather_rows(char const* own_row, int units, Tile& to, int eights = 0) {
   constexpr int row_lanes = kRowLanes<Units, 8 / Spread>;
   int const lane = lane_index(), first_unit = lane % row_lanes;
@@ -39,7 +41,7 @@ CUTE_DEVICE void gather_rows(char const* own_row, int units, Tile& to, int eight
     for (int step = 0; step < Units; step += row_lanes) {
       int const unit = first_unit + step;
       uint128_t& place = to.at(eights + first_row / 8, first_row % 8 + lane / row_lanes, Spread * unit);
-      copy_unit_async(place, from + 16 * unit, from != nullptr && (step + row_lanes < Units || unit < units));
+      copy_unit_async<Hint>(place, from + 16 * unit, from != nullptr && (step + row_lanes < Units || unit < units));
     }
   }
 }

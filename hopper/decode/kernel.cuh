@@ -28,6 +28,15 @@ CUTE_DEVICE void finish_tile(Params const& params, WorkTile const& tile, typenam
   }
 }
 
+// Spares short calls a trip to memory after the one for the lengths.
+template <int Threads, class Params>
+CUTE_DEVICE void prefetch_small_table(Params const& params) {
+  constexpr int line = 32;
+  int64_t const entries = params.q_lengths.sequences * params.pages.row_stride;
+  if (entries > Threads * line || threadIdx.x * line >= entries) return;
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<int const*>(params.pages.table) + threadIdx.x * line));
+}
+
 template <class Config, class Params>
 CUTE_DEVICE void decode(Params const& params) {
   using Traits = DecodeTraits<Config>;
@@ -36,10 +45,11 @@ CUTE_DEVICE void decode(Params const& params) {
   int const warp = warp_uniform(threadIdx.x / 32);
   DecodeSchedule<Traits, Params> schedule(params);
   wait_for_previous_kernel();
+  if constexpr (Traits::kPaged) prefetch_small_table<Traits::kThreads>(params);
 
   if (params.most_parts > 1 && threadIdx.x == 0) schedule.clear_slots();
-  schedule.for_each_tile([&](WorkTile& tile) {
-    DecodeWarp<Traits, Params>(params, tile, shared[warp]).run(warp);
+  schedule.for_each_tile([&](WorkTile& tile, auto find_split) {
+    DecodeWarp<Traits, Params>(params, tile, shared[warp]).run(warp, find_split);
     __syncthreads();
     finish_tile<Traits>(params, tile, shared);
     __syncthreads();

@@ -72,7 +72,7 @@ struct DecodeLoader {
     char const* own_row = Traits::kPaged    ? cached_row(params.pages, source, page, key, tile.kv_head)
                           : page == kAbsent ? nullptr
                                             : row_address(source, page, tile.sequence.k_start + key, tile.kv_head);
-    gather_rows<Traits::kKeys, Units>(own_row, units, to);
+    gather_rows<CacheHint::EVICT_FIRST, Traits::kKeys, Units>(own_row, units, to);
   }
 };
 

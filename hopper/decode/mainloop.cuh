@@ -13,15 +13,17 @@ class DecodeWarp {
       : params(params), tile(tile), memory(memory) {}
 
   // Leaves its rows' sums and weights in its memory.
-  CUTE_DEVICE void run(int warp) {
+  template <class Meanwhile>
+  CUTE_DEVICE void run(int warp, Meanwhile meanwhile) {
     constexpr int stages = Traits::kStages, stride = Traits::kWarps;
     DecodeLoader<Traits, Params> const loader{params, tile};
     int pages[stages];
     CUTE_UNROLL
     for (int i = 0; i < stages; ++i) pages[i] = loader.look_up(warp + i * stride);
-    loader.load_queries(q);
     CUTE_UNROLL
     for (int i = 0; i < stages - 1; ++i) loader.load_block(warp + i * stride, pages[i], memory.k[i], memory.v[i]);
+    loader.load_queries(q);
+    meanwhile();
     describe_scales<Traits>(tile, params, tile.kv_head);
     softmax.start_empty(tile.scale.gain);
     set_to_zero(values);

@@ -14,28 +14,28 @@ class DecodeSchedule {
   CUTE_DEVICE explicit DecodeSchedule(Params const& params)
       : params(params), team(blockIdx.x >> params.team_bits), member(blockIdx.x - (team << params.team_bits)) {}
 
-  // Calls visit(WorkTile) for each of this worker's tiles. The whole warp takes part.
+  // Calls visit(WorkTile, finish) for each of this worker's tiles. The tile lacks its split until finish() is called,
+  // which can wait until its first loads are on their way. The whole warp takes part.
   template <class Visit>
   CUTE_DEVICE void for_each_tile(Visit visit) {
     int const requests = params.q_lengths.sequences, lane = lane_index();
-    uint64_t total = 0;
+    uint64_t own = lane < requests ? request(lane).cost() : 0, total = own;
 #pragma unroll 4
-    for (int batch = lane; batch < requests; batch += 32) total += request(batch).cost();
-    total = __shfl_sync(kAllLanes, sum_through_lane(total), 31);
-    quota = ::max((total + teams() - 1) / teams(), uint64_t(Traits::kWarps));
+    for (int batch = 32 + lane; batch < requests; batch += 32) total += request(batch).cost();
+    uint64_t through = sum_through_lane(own);
+    quota = ::max((sum_over_lanes(total) + teams() - 1) / teams(), uint64_t(Traits::kWarps));
 
-    uint64_t start = 0;
-    for (int first = 0; first < requests && start < begin() + quota; first += 32) {
-      uint64_t const own = first + lane < requests ? request(first + lane).cost() : 0;
-      uint64_t const before = start + sum_through_lane(own) - own;
-      uint32_t ours = __ballot_sync(kAllLanes, own > 0 && before + own > begin() && before < begin() + quota);
-      if (ours == 0) start = __shfl_sync(kAllLanes, before + own, 31);
-      if (ours == 0) continue;
-      start = __shfl_sync(kAllLanes, before, __ffs(ours) - 1);
-      for (int batch = first + __ffs(ours) - 1; batch < requests && start < begin() + quota; ++batch) {
-        start = visit_request(batch, start, visit);
-      }
-      return;
+    // Finds the first request that ends past the start of this team's stretch.
+    int batch = 0;
+    while (!any_lane(through > begin())) {
+      if ((batch += 32) >= requests) return;
+      own = batch + lane < requests ? request(batch + lane).cost() : 0;
+      through = __shfl_sync(kAllLanes, through, 31) + sum_through_lane(own);
+    }
+    int const found = __popc(__ballot_sync(kAllLanes, through <= begin()));
+    uint64_t start = __shfl_sync(kAllLanes, through - own, found);
+    for (batch += found; batch < requests && start < begin() + quota; ++batch) {
+      start = visit_request(batch, start, visit);
     }
   }
 
@@ -61,6 +61,12 @@ class DecodeSchedule {
     CUTE_DEVICE uint64_t cost() const { return uint64_t(tiles) * tile_cost(); }
   };
 
+  static CUTE_DEVICE uint64_t sum_over_lanes(uint64_t value) {
+    constexpr int bits = 27;
+    return (uint64_t(__reduce_add_sync(kAllLanes, uint32_t(value >> bits))) << bits) +
+           __reduce_add_sync(kAllLanes, uint32_t(value) % (1 << bits));
+  }
+
   CUTE_DEVICE uint32_t teams() const { return gridDim.x >> params.team_bits; }
   CUTE_DEVICE uint32_t member_heads() const { return params.streams >> params.team_bits; }
   CUTE_DEVICE uint64_t begin() const { return team * quota; }
@@ -77,32 +83,40 @@ class DecodeSchedule {
   template <class Visit>
   CUTE_DEVICE uint64_t visit_request(int batch, uint64_t start, Visit visit) const {
     Request const whole = request(batch);
-    uint32_t const first = start < begin() ? (begin() - start) / whole.tile_cost() : 0;
+    uint32_t const first = whole.tiles > 1 && start < begin() ? (begin() - start) / whole.tile_cost() : 0;
     uint64_t at = start + uint64_t(first) * whole.tile_cost();
     for (uint32_t index = first; index < whole.tiles && at < begin() + quota; ++index, at += whole.tile_cost()) {
       WorkTile tile;
       tile.batch = batch;
       tile.sequence = whole.sequence;
-      tile.kv_head = (index % member_heads() << params.team_bits) + member;
+      uint32_t const row_tile = index < member_heads() ? 0 : index / member_heads();
+      tile.kv_head = (index - row_tile * member_heads() << params.team_bits) + member;
       tile.head = tile.kv_head * params.packing.heads;
-      tile.row = index / member_heads() * Traits::kRows;
-      if (cut(tile, whole.range, at)) visit(tile);
+      tile.row = row_tile * Traits::kRows;
+      visit_own_part(tile, whole.range, at, visit);
     }
     return at;
   }
 
-  // Gives the tile that starts `at` this team's blocks, which may be none. False if it has no part in it.
-  CUTE_DEVICE bool cut(WorkTile& tile, BlockRange range, uint64_t at) const {
-    uint32_t const blocks = range.blocks, grain = ceil_div(blocks, params.most_parts);
-    uint32_t const first_team = at / quota, last_team = (at + (blocks - 1) / grain * grain) / quota;
-    auto blocks_before = [&](uint64_t place) {
-      return ::min(round_up(uint32_t(::min(::max(place, at) - at, uint64_t(blocks))), grain), blocks);
-    };
-    tile.first_key = range.first_key + blocks_before(begin()) * Traits::kKeys;
-    tile.blocks = blocks_before(begin() + quota) - blocks_before(begin());
-    tile.split = {int(team - first_team), int(last_team - first_team + 1), starting_slot(first_team),
-                  continuing_slot(first_team)};
-    return team <= last_team;
+  // This team's blocks of the tile that starts `at`. Where parts are limited there may be none, but a part is still
+  // due.
+  template <class Visit>
+  CUTE_DEVICE void visit_own_part(WorkTile& tile, BlockRange range, uint64_t at, Visit visit) const {
+    uint32_t const blocks = range.blocks;
+    uint32_t first = ::max(begin(), at) - at, end = ::min(begin() + quota - at, uint64_t(blocks)),
+             last_cut = blocks - 1;
+    if (blocks > params.most_parts) {
+      uint32_t const grain = ceil_div(blocks, params.most_parts);
+      first = round_up(first, grain), end = ::min(round_up(end, grain), blocks), last_cut = last_cut / grain * grain;
+    }
+    if (first > last_cut) return;
+    tile.first_key = range.first_key + first * Traits::kKeys;
+    tile.blocks = end - first;
+    visit(tile, [&] {
+      uint32_t const first_team = at / quota, last_team = (at + last_cut) / quota;
+      tile.split = {int(team - first_team), int(last_team - first_team + 1), starting_slot(first_team),
+                    continuing_slot(first_team)};
+    });
   }
 
   Params const& params;

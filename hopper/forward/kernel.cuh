@@ -1,4 +1,4 @@
-// The forward kernel: persistent, with one producer warpgroup and two consumers.
+// The forward kernel: persistent, with one or two producer warpgroups and two consumers.
 #pragma once
 
 #include "hopper/forward/mainloop.cuh"
@@ -12,10 +12,10 @@ CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Sh
   if (threadIdx.x == 0) {
     shared.work_ring.init(Traits::kConsumerWarps + Producer<Traits, Params>::kLoaders);
     for (auto& ring : shared.q_ring) ring.init(4, io.q_writers());
-    if (Traits::kMasked) shared.run_ring.init(2);
+    if (Traits::kMasked) shared.run_ring.init(2 * Traits::kBlockWarps);
     if (Traits::kQueued) shared.blocks_loaded = 0;
-    shared.k_ring.init(Traits::kGroups * params.cluster_size);
-    shared.v_ring.init(Traits::kGroups * params.cluster_size);
+    shared.k_ring.init(Traits::kGroups * params.cluster_size, Traits::kBlockWarps);
+    shared.v_ring.init(Traits::kGroups * params.cluster_size, Traits::kBlockWarps);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     if (io.in_boxes()) params.q.prefetch();
@@ -49,12 +49,13 @@ CUTE_DEVICE void forward(Params const& params) {
   wait_for_previous_kernel();
 
   int const warp = warp_uniform(threadIdx.x / 32);
-  if (warp < 4) {
+  constexpr int producer_warps = 4 * Traits::kProducerGroups;
+  if (warp < producer_warps) {
     cutlass::arch::warpgroup_reg_dealloc<Traits::kProducerRegisters>();
     Producer<Traits, Params>{params, shared}.run(warp);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Traits::kConsumerRegisters>();
-    Seat const seat{warp / 4 - 1, warp % 4, lane_index() == 0 && warp % 4 < params.cluster_size};
+    Seat const seat{warp / 4 - Traits::kProducerGroups, warp % 4, lane_index() == 0 && warp % 4 < params.cluster_size};
     Consumer<Traits, Params>(params, shared, seat).run();
   }
 }

@@ -1,4 +1,4 @@
-// The producer warpgroup. Each warp has one job, so a full ring holds up no other: publishing tiles, or loading their
+// The producer warps. Each warp has one job, so a full ring holds up no other: publishing tiles, or loading their
 // Q, K or V.
 #pragma once
 
@@ -11,7 +11,7 @@ namespace fa3 {
 
 template <class Traits, class Params>
 struct Producer {
-  static constexpr int kLoaders = 3;
+  static constexpr int kLoaders = 1 + 2 * Traits::kBlockWarps;
 
   Params const& params;
   typename Traits::Shared& shared;
@@ -22,12 +22,19 @@ struct Producer {
     } else if (warp == 1) {
       if (Traits::kPacked || elect_one_sync()) run_q_loader();
     } else if (Traits::kPaged || elect_one_sync()) {
-      warp == 2 ? run_k_loader() : run_v_loader();
+      int const member = Traits::kBlockWarps > 1 ? warp / 2 - 1 : 0;
+      warp % 2 == 0 ? run_k_loader(member) : run_v_loader(member);
     }
   }
 
  private:
-  using Source = conditional_t<Traits::kPaged, PagedSource<Traits, Params>, KvSource<Traits, Params>>;
+  CUTE_DEVICE auto source(WorkTile const& tile, int member) const {
+    if constexpr (Traits::kPaged) {
+      return PagedSource<Traits, Params>{params, tile, member};
+    } else {
+      return KvSource<Traits, Params>{params, tile};
+    }
+  }
 
   CUTE_DEVICE void run_q_loader() {
     typename Traits::QRing::Position at;
@@ -42,10 +49,10 @@ struct Producer {
     });
   }
 
-  CUTE_DEVICE void run_k_loader() {
+  CUTE_DEVICE void run_k_loader(int member) {
     uint32_t loaded = 0;
     load_blocks(shared.k_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, auto acquire) {
-      Source{params, tile}.load_k(visit.key(), shared.k[stage], [&]() -> FullBarrier& {
+      source(tile, member).load_k(visit.key(), shared.k[stage], [&]() -> FullBarrier& {
         FullBarrier& full = acquire();
         if constexpr (Traits::kMasked) shared.visits[stage] = visit;
         return full;
@@ -54,9 +61,9 @@ struct Producer {
     });
   }
 
-  CUTE_DEVICE void run_v_loader() {
+  CUTE_DEVICE void run_v_loader(int member) {
     load_blocks(shared.v_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, auto acquire) {
-      Source{params, tile}.load_v(visit.key(), shared.v[stage], acquire);
+      source(tile, member).load_v(visit.key(), shared.v[stage], acquire);
     });
   }
 

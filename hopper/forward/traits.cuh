@@ -48,10 +48,10 @@ struct ForwardTraits : Config {
   static constexpr int kGroupRows = 64;
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kConsumerWarps = 4 * kGroups;
-  // Paged loaders spill with 24, but wide outputs cannot spare them more.
-  static constexpr int kProducerRegisters = Config::kPaged && Config::kValueDim <= 128 ? 40 : 24;
-  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
-  static_assert(Config::kThreads == 128 * (kGroups + 1));
+  static constexpr int kProducerGroups = Config::kThreads / 128 - kGroups;  // a second one helps to load pages
+  static constexpr int kBlockWarps = 2 * kProducerGroups - 1;               // that load K, and as many V
+  static constexpr int kProducerRegisters = 24, kConsumerRegisters = kProducerGroups == 1 ? 240 : 232;
+  static_assert(kProducerGroups == 1 || Config::kPaged);
 
   // A wgmma instruction covers 32 bytes of the inner dimension.
   static constexpr int kScoreSteps = Config::kHeadDim * sizeof(Element) / 32;

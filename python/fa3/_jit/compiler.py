@@ -7,7 +7,16 @@ from cuda.bindings import nvrtc
 
 from . import toolchain
 
-FLAGS = ("-arch=sm_90a", "-std=c++17", "-default-device", "-DNDEBUG", "--use_fast_math", "--ptxas-options=-v")
+# Without --no-source-include, a header in the working folder would stand in for ours.
+FLAGS = (
+    "--no-source-include",
+    "-arch=sm_90a",
+    "-std=c++17",
+    "-default-device",
+    "-DNDEBUG",
+    "--use_fast_math",
+    "--ptxas-options=-v",
+)
 
 
 class Compiled(NamedTuple):

@@ -77,8 +77,7 @@ def _chain(launch: Launch, variant: ForwardVariant) -> Chain:
 
 def _box_keys(variant: ForwardVariant, page_size: int) -> int:
     """How many keys one TMA copy takes from a page; or 0, if pages are gathered."""
-    keys = math.gcd(page_size, 16 if variant.features.windowed else variant.tiling.block_keys)
-    return keys if keys >= 8 and variant.storage == variant.dtype else 0
+    return math.gcd(page_size, 16) if page_size % 8 == 0 and variant.storage == variant.dtype else 0
 
 
 def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:

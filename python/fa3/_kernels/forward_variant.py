@@ -107,7 +107,7 @@ class ForwardVariant:
                 "queued": self.features.queued,
                 **dataclasses.asdict(tiling),
             },
-            threads=384,
+            threads=512 if self.features.paged and self.value_dim <= 128 else 384,  # wider outputs need the registers
             shared_bytes=self.shared_bytes,
             definitions=[*(define_wgmma(element, *shape) for shape in sorted(shapes)), hook.source if hook else ""],
         )
@@ -127,9 +127,10 @@ def choose_variant(
     short_rows: bool = False,
     storage: torch.dtype | None = None,
 ) -> ForwardVariant:
-    """`storage` is the dtype of a paged cache. FP8 there is widened to the queries' type, which must have 16 bits."""
-    if features.paged:
-        input_dtype = output_dtype(input_dtype)
+    """`storage` is the dtype of a paged cache. FP8 there is widened to the queries' type, or with them to FP16."""
+    out_dtype = output_dtype(input_dtype)
+    if features.paged and input_dtype == FP8:
+        input_dtype = torch.float16
     dtype = FP8 if fp8 else input_dtype
     quantized, step = dtype != input_dtype, 32 // dtype.itemsize
     head_dim = rotated_dim(head_dim, value_dim) if quantized else round_up(head_dim, step)
@@ -140,6 +141,5 @@ def choose_variant(
     )
     tiling = choose_tiling(dtype.itemsize, head_dim, value_dim, needs)
     fast_softmax = fast_softmax and tiling.emulated_eighths > 0
-    out_dtype = output_dtype(input_dtype)
     storage = storage if features.paged and storage else dtype
     return _shared_variant(dtype, storage, out_dtype, head_dim, value_dim, features, tiling, quantized, fast_softmax)
