@@ -17,8 +17,7 @@ CUTE_DEVICE MergedQuad merge_parts(Workspace workspace, Split split, int first, 
       int const part = first + i * step, slot = split.slot_of(part);
       if (part < split.parts) parts[i] = {workspace.weight(slot, row), workspace.sums(slot, row)[quad]};
     }
-    CUTE_UNROLL
-    for (MergedQuad const& part : parts) merged.add(part.weight, part.sums);
+    merged.add_all(parts);
   }
   return merged;
 }
@@ -43,8 +42,9 @@ CUTE_DEVICE void combine(Params const& params) {
     for (int distance = 1; distance < lanes; distance *= 2) {
       auto other = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
       float4 const sums = merged.sums;
-      merged.add({other(merged.weight.peak), other(merged.weight.total)},
-                 {other(sums.x), other(sums.y), other(sums.z), other(sums.w)});
+      MergedQuad const theirs[] = {{{other(merged.weight.peak), other(merged.weight.total)},
+                                    {other(sums.x), other(sums.y), other(sums.z), other(sums.w)}}};
+      merged.add_all(theirs);
     }
     if (own >= end || lane != 0) continue;
     RowPlace const place = place_of<true>(params.packing, record.head, record.row + row);

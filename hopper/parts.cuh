@@ -44,12 +44,17 @@ struct MergedQuad {
   RowWeight weight{-kLargestFloat, 0.f};
   float4 sums{};
 
-  CUTE_DEVICE void add(RowWeight other, float4 more) {
-    float const peak = fmaxf(weight.peak, other.peak);
-    float const keep = exp2_approx(weight.peak - peak), take = exp2_approx(other.peak - peak);
-    auto mix = [&](float old, float fresh) { return fmaf(old, keep, fresh * take); };
-    weight = {peak, mix(weight.total, other.total)};
-    sums = {mix(sums.x, more.x), mix(sums.y, more.y), mix(sums.z, more.z), mix(sums.w, more.w)};
+  // With the peak known first, the parts do not wait for each other.
+  template <int Count>
+  CUTE_DEVICE void add_all(MergedQuad const (&parts)[Count]) {
+    float peak = weight.peak;
+    CUTE_UNROLL
+    for (MergedQuad const& part : parts) peak = fmaxf(peak, part.weight.peak);
+    MergedQuad merged{{peak, 0.f}};
+    merged.add_below(*this);
+    CUTE_UNROLL
+    for (MergedQuad const& part : parts) merged.add_below(part);
+    *this = merged;
   }
 
   // Once all parts are in.
@@ -62,6 +67,14 @@ struct MergedQuad {
     if (params.lse != nullptr && quad == 0) {
       stored_lse(params, params.q_lengths.offsets != nullptr, batch, q_start, row) = lse;
     }
+  }
+
+ private:
+  CUTE_DEVICE void add_below(MergedQuad const& part) {
+    float const take = exp2_approx(part.weight.peak - weight.peak);
+    auto add = [&](float& sum, float more) { sum = fmaf(more, take, sum); };
+    add(weight.total, part.weight.total);
+    add(sums.x, part.sums.x), add(sums.y, part.sums.y), add(sums.z, part.sums.z), add(sums.w, part.sums.w);
   }
 };
 

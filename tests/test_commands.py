@@ -36,7 +36,7 @@ def test_precompile_covers_what_features_launch(monkeypatch):
 
     programs.clear()
     _main(["precompile", "--dtype", "bf16", "--head-dim", "64", "--features", "paged", "--cache-dtype", "e5m2"])
-    kernels = {f"bf16 on e5m2 {kind} for head dim 64" for kind in ("paged decoding", "causal paged attention")}
+    kernels = {f"bf16 on e5m2 {kind} for head dim 64" for kind in ("paged decoding", "causal paged gathered attention")}
     assert kernels < {program.title for program in programs}
 
 

@@ -75,7 +75,7 @@ PROGRAMS = [
     plan_program(ragged=True, paged=True),
     *(combine_program(BF16, forward_params(0), few_rows) for few_rows in (False, True)),
     *(choose_decode_variant(*mode).program for mode in DECODE_MODES),
-    choose_variant(BF16, 128, 128, PAGED._replace(ragged=True), storage=FP8).program,
+    choose_variant(BF16, 128, 128, PAGED._replace(ragged=True, gathered=True), storage=FP8).program,
     merge_program(BF16),
     append_program(BF16, FP8, True),
     append_program(FP16, FP16, False),

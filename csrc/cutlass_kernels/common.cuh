@@ -15,8 +15,6 @@ namespace fa3 {
 
 using namespace cute;
 
-using CacheHint = TMA::CacheHintSm90;
-
 constexpr uint32_t kAllLanes = 0xffffffff;
 
 // Read afresh each time: otherwise the compiler keeps every address derived from it in registers through the main loop.

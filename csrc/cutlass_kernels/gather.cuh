@@ -5,12 +5,10 @@
 
 namespace fa3 {
 
-// Writes zeros, and reads nothing, unless `present`.
-template <CacheHint Hint>
-CUTE_DEVICE void copy_unit_async(uint128_t& to, char const* from, bool present) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(cast_smem_ptr_to_uint(&to)),
-      "l"(from), "r"(present ? 16 : 0), "l"(uint64_t(Hint)));
+// Writes zeros, and reads nothing, unless `present`. It takes no cache hint: with one, ptxas 13.0 can emit an illegal
+// instruction.
+CUTE_DEVICE void copy_unit_async(uint32_t to, char const* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
 }
 
 CUTE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -27,23 +25,36 @@ constexpr int kRowLanes = Units % MostLanes == 0 ? MostLanes : kRowLanes<Units, 
 template <int Units>
 constexpr int kRowLanes<Units, 1> = 1;
 
-// Lane i has the address of row i, or null for a row of zeros. Rows have `units` of the tile's Units, which is all or
-// all but one. They land from the tile's row 8 * `eights` on, and Spread units apart.
-template <CacheHint Hint, int Rows, int Units, int Spread = 1, int UnrolledRows = Rows, class Tile>
-CUTE_DEVICE void gather_rows(char const* own_row, int units, Tile& to, int eights = 0) {
-  constexpr int row_lanes = kRowLanes<Units, 8 / Spread>;
-  int const lane = lane_index(), first_unit = lane % row_lanes;
-#pragma unroll(ceil_div(UnrolledRows* row_lanes, 32))
-  for (int first_row = 0; first_row < Rows; first_row += 32 / row_lanes) {
-    int const row = first_row + lane / row_lanes;
-    auto const* from = reinterpret_cast<char const*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row));
+// Rows of a tile, each copied by RowLanes lanes. Its units land Spread apart.
+template <int Rows, int RowLanes, int Spread = 1>
+struct Gather {
+  static constexpr int kPassRows = 32 / RowLanes;
+  static_assert(kPassRows <= Rows && Rows <= 32);
+
+  int lane;
+
+  // The row whose address this lane finds. It is one that its own neighbours copy, which makes the exchange cheap.
+  CUTE_DEVICE int own_row() const { return (lane % RowLanes * kPassRows + lane / RowLanes) % Rows; }
+
+  // A null address gives a row of zeros. Rows have `units` of the tile's Units, which is all or all but one. They land
+  // from the tile's `first_row` on.
+  template <int Units, class Tile>
+  CUTE_DEVICE void copy(char const* own_address, int units, Tile& to, int first_row = 0) const {
+    int const first_unit = lane % RowLanes;
+    uint32_t const present = __ballot_sync(kAllLanes, own_address != nullptr) >> (lane - first_unit);
+    uint32_t const present_at_end = Units - RowLanes + first_unit < units ? present : 0;
     CUTE_UNROLL
-    for (int step = 0; step < Units; step += row_lanes) {
-      int const unit = first_unit + step;
-      uint128_t& place = to.at(eights + first_row / 8, first_row % 8 + lane / row_lanes, Spread * unit);
-      copy_unit_async<Hint>(place, from + 16 * unit, from != nullptr && (step + row_lanes < Units || unit < units));
+    for (int pass = 0; pass < Rows / kPassRows; ++pass) {
+      uint64_t const from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_address), pass, RowLanes);
+      int const row = pass * kPassRows;
+      CUTE_UNROLL
+      for (int step = 0; step < Units; step += RowLanes) {
+        copy_unit_async(to.address(first_row + lane / RowLanes, Spread * first_unit, row, Spread * step),
+                        reinterpret_cast<char const*>(from + 16 * first_unit) + 16 * step,
+                        (step + RowLanes < Units ? present : present_at_end) & 1 << pass);
+      }
     }
   }
-}
+};
 
 }  // namespace fa3

@@ -24,6 +24,8 @@ struct RaggedOrigin {
 };
 constexpr int kRaggedExtent = 1 << 30, kRaggedRewind = 1 << 26;
 
+using CacheHint = TMA::CacheHintSm90;
+
 // Fills the first Rows rows. In a cluster each block fetches its share of the rows for all of them.
 template <class Element, int Rows, class Origin, class Tile>
 CUTE_DEVICE void load_tile(TensorMap const& map, Origin from, Tile& to, FullBarrier& full, CacheHint hint,

@@ -10,7 +10,7 @@ namespace fa3 {
 // a descriptor:
 //   assign(d, a, b)                   D = A B
 //   add(d, a, b, keep)                D = A B + (keep ? D : 0)
-template <class Element, int N, bool MNMajorB>
+template <class Element, int N, bool MNMajorB, bool MNMajorA = false>
 struct Wgmma;
 
 // Keeps the compiler from moving accesses to these registers across the asynchronous instructions that own them.

@@ -9,13 +9,13 @@ namespace fa3 {
 
 template <class Traits>
 struct DecodeGemms {
+  using Element = typename Traits::Element;
   using Storage = typename Traits::KvStorage;
   using Scores = Accumulator<Traits::kKeys>;
   using Values = Accumulator<Traits::kValueDim>;
 
   static CUTE_DEVICE void scores_of(Scores& scores, Operand<Traits::kHeadDim / 16>& q, typename Traits::KTile& k) {
-    using Element = typename Traits::ScoreElement;
-    int const lane = lane_index();
+    int const lane = threadIdx.x % 32;
     set_to_zero(scores);
     CUTE_UNROLL
     for (int unit = 0; unit < Traits::kKeyUnits; unit += 2) {
@@ -43,8 +43,7 @@ struct DecodeGemms {
 
   // FP8 V is transposed in pairs of channels, so the even ones of a unit make one multiply, and the odd ones another.
   static CUTE_DEVICE void add_values(Values& values, Operand<Traits::kKeys / 16>& weights, typename Traits::VTile& v) {
-    using Element = typename Traits::ValueElement;
-    int const lane = lane_index();
+    int const lane = threadIdx.x % 32;
     CUTE_UNROLL
     for (int step = 0; step < Traits::kKeys / 16; ++step) {
       CUTE_UNROLL

@@ -15,9 +15,11 @@ CUTE_DEVICE void finish_tile(Params const& params, WorkTile const& tile, typenam
   if (tile.split.parts > 1 && threadIdx.x == 0) workspace.describe(tile, rows);
   for (uint32_t at = threadIdx.x; at < rows * row_quads; at += Traits::kThreads) {
     int const row = at / row_quads, quad = at % row_quads;
-    MergedQuad merged;
+    MergedQuad merged, parts[Traits::kWarps];
     CUTE_UNROLL
-    for (auto const& warp : shared) merged.add(warp.weights[row], warp.sums[row][quad]);
+    for (int warp = 0; warp < Traits::kWarps; ++warp)
+      parts[warp] = {shared[warp].weights[row], shared[warp].sums[row][quad]};
+    merged.add_all(parts);
     if (tile.split.parts > 1) {
       workspace.sums(tile.split.slot(), row)[quad] = merged.sums;
       if (quad == 0) workspace.weight(tile.split.slot(), row) = merged.weight;

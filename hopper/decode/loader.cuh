@@ -1,9 +1,8 @@
-// A warp's own loads: its queries into registers, and its blocks of K and V into a ring.
+// A warp's own loads: its blocks of K and V, into a ring.
 #pragma once
 
 #include "csrc/cutlass_kernels/gather.cuh"
 #include "csrc/cutlass_kernels/pages.cuh"
-#include "csrc/cutlass_kernels/widen.cuh"
 #include "hopper/decode/traits.cuh"
 #include "hopper/user_mask.cuh"
 
@@ -15,32 +14,8 @@ struct DecodeLoader {
 
   Params const& params;
   WorkTile const& tile;
-
-  // Rows past the end are zeros. A lane's share of FP8 K is four channels in a row, so there Q's is too.
-  CUTE_DEVICE void load_queries(Operand<Traits::kHeadDim / 16>& q) const {
-    using Query = typename Traits::Query;
-    constexpr int size = sizeof(Query);
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      RowPlace const row = place_in<Traits>(tile, params, fragment_row(r));
-      char const* from = row_address(params.q_rows, tile.batch, tile.sequence.q_start + row.token, row.head);
-      int const row_bytes = row.token < tile.sequence.queries ? 16 * params.q_units : 0;
-      auto word = [&](int channel) {
-        return size * channel < row_bytes ? *reinterpret_cast<uint32_t const*>(from + size * channel) : 0;
-      };
-      CUTE_UNROLL
-      for (int step = 0; step < Traits::kHeadDim / 16; ++step) {
-        int const channel = 16 * step + lane_index() % 4 * (Traits::kWidens ? 4 : 2);
-        uint2 pairs;
-        if constexpr (size == 1) {
-          pairs = widen_word<half_t, Query>(word(channel));
-        } else {
-          pairs = {word(channel), word(channel + (Traits::kWidens ? 2 : 8))};
-        }
-        q(r, step) = pairs.x, q(r + 2, step) = pairs.y;
-      }
-    }
-  }
+  Gather<Traits::kKeys, cute::min(kRowLanes<Traits::kKeyUnits>, kRowLanes<Traits::kValueUnits>)> rows{
+      int(threadIdx.x % 32)};
 
   // The page of this lane's key; in a tensor, its batch. Keys that no query sees are kAbsent, and load as zeros.
   CUTE_DEVICE int look_up(int block) const {
@@ -65,14 +40,14 @@ struct DecodeLoader {
   }
 
  private:
-  CUTE_DEVICE int own_key(int block) const { return key_of<Traits>(tile, block) + lane_index() % Traits::kKeys; }
+  CUTE_DEVICE int own_key(int block) const { return key_of<Traits>(tile, block) + rows.own_row(); }
 
   template <int Units, class Source, class Tile>
   CUTE_DEVICE void load(Source const& source, int units, int page, int key, Tile& to) const {
     char const* own_row = Traits::kPaged    ? cached_row(params.pages, source, page, key, tile.kv_head)
                           : page == kAbsent ? nullptr
                                             : row_address(source, page, tile.sequence.k_start + key, tile.kv_head);
-    gather_rows<CacheHint::EVICT_FIRST, Traits::kKeys, Units>(own_row, units, to);
+    rows.template copy<Units>(own_row, units, to);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "hopper/decode/gemms.cuh"
 #include "hopper/decode/loader.cuh"
+#include "hopper/decode/queries.cuh"
 
 namespace fa3 {
 
@@ -20,11 +21,13 @@ class DecodeWarp {
     int pages[stages];
     CUTE_UNROLL
     for (int i = 0; i < stages; ++i) pages[i] = loader.look_up(warp + i * stride);
+    // Small loads go first, or they would wait behind the large ones.
+    queries.load(params, tile);
+    describe_scales<Traits>(tile, params, tile.kv_head);
     CUTE_UNROLL
     for (int i = 0; i < stages - 1; ++i) loader.load_block(warp + i * stride, pages[i], memory.k[i], memory.v[i]);
-    loader.load_queries(q);
     meanwhile();
-    describe_scales<Traits>(tile, params, tile.kv_head);
+    queries.convert();
     softmax.start_empty(tile.scale.gain);
     set_to_zero(values);
 
@@ -53,7 +56,7 @@ class DecodeWarp {
     wait_for_copies<Traits::kStages - 1>();
     __syncwarp();
     Scores scores;
-    Gemms::scores_of(scores, q, memory.k[stage]);
+    Gemms::scores_of(scores, queries.operand, memory.k[stage]);
     make_logits(scores, key, hidden);
     Peaks const peaks = softmax.exact_peaks(scores);
     if (any_lane(softmax.outgrown_by(peaks))) {
@@ -68,7 +71,7 @@ class DecodeWarp {
       auto weigh = [&](float score) { return exp2_approx(fmaf(score, softmax.gain, softmax.bias[r])); };
       float const low = weigh(scores(r, c)), high = weigh(scores(r, c + 1));
       softmax.sum[r] += low + high;
-      weights(word) = pack_pair<typename Traits::ValueElement>(low, high);
+      weights(word) = pack_pair<typename Traits::Element>(low, high);
     }
     Gemms::add_values(values, weights, memory.v[stage]);
     __syncwarp();
@@ -78,11 +81,19 @@ class DecodeWarp {
     tile.scale.apply_sign<Traits>(scores);
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
+      if constexpr (Traits::kScalesQueries) {
+        CUTE_UNROLL
+        for (int c = 0; c < kColumnsPerThread<Scores>; ++c) scores(r, c) *= queries.descale[r];
+      }
       if constexpr (Traits::kTransforms) {
         transform_row<Traits>(params, scores, r, tile.scale.factor, tile.batch, row(r), key);
       }
-      mask_of<Traits>(tile, params).apply(scores, r, row(r).token, key, hidden[r]);
     }
+    auto const mask = mask_of<Traits>(tile, params);
+    bool const whole = mask.key_begin(tile.sequence.queries - 1) <= key && key + Traits::kKeys <= mask.key_end(0);
+    if (whole && !Traits::kMasked) return;
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) mask.apply(scores, r, row(r).token, key, hidden[r]);
   }
 
   CUTE_DEVICE uint32_t hidden_by_user(int r, int key) const {
@@ -96,9 +107,9 @@ class DecodeWarp {
   Params const& params;
   WorkTile& tile;
   typename Traits::WarpMemory& memory;
-  Operand<Traits::kHeadDim / 16> q;
+  DecodeQueries<Traits> queries;
   typename Gemms::Values values;
-  Softmax<typename Traits::ValueElement> softmax;
+  Softmax<typename Traits::Element> softmax;
 };
 
 }  // namespace fa3

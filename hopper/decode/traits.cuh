@@ -12,9 +12,8 @@ struct DecodeTraits : Config {
   using KvStorage = typename Config::Storage;
 
   static constexpr bool kWidens = sizeof(KvStorage) == 1, kDescaled = kWidens;
-  // FP8 becomes half precision in fewer steps than BF16, so only BF16 queries ask for the latter.
-  using ScoreElement = conditional_t<sizeof(Query) == 1, half_t, Query>;
-  using ValueElement = conditional_t<kWidens, half_t, KvStorage>;
+  using Element = conditional_t<kWidens, half_t, KvStorage>;  // FP8 becomes half precision in one step
+  static constexpr bool kScalesQueries = kWidens && is_same_v<Query, bfloat16_t>;
 
   static constexpr int kRows = 16, kKeys = Config::kBlockKeys, kWarps = Config::kThreads / 32;
   static constexpr int kKeyUnits = Config::kHeadDim * sizeof(KvStorage) / 16;

@@ -69,7 +69,7 @@ enum class Part { kWhole, kLowerHalf, kUpperHalf };
 // values += weights V
 template <class Traits>
 struct ValueGemm {
-  using Mma = Wgmma<typename Traits::Element, Traits::kValueColumns, !Traits::kFp8>;
+  using Mma = Wgmma<typename Traits::Weight, Traits::kValueColumns, !Traits::kFp8>;
 
   typename Traits::Shared& shared;
   Seat seat;

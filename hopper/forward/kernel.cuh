@@ -12,14 +12,14 @@ CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Sh
   if (threadIdx.x == 0) {
     shared.work_ring.init(Traits::kConsumerWarps + Producer<Traits, Params>::kLoaders);
     for (auto& ring : shared.q_ring) ring.init(4, io.q_writers());
-    if (Traits::kMasked) shared.run_ring.init(2 * Traits::kBlockWarps);
+    if (Traits::kMasked) shared.run_ring.init(Traits::kKeyWarps + Traits::kValueWarps);
     if (Traits::kQueued) shared.blocks_loaded = 0;
-    shared.k_ring.init(Traits::kGroups * params.cluster_size, Traits::kBlockWarps);
-    shared.v_ring.init(Traits::kGroups * params.cluster_size, Traits::kBlockWarps);
+    shared.k_ring.init(Traits::kGroups * params.cluster_size, Traits::kKeyWarps);
+    shared.v_ring.init(Traits::kGroups * params.cluster_size, Traits::kValueWarps);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     if (io.in_boxes()) params.q.prefetch();
-    if (!Traits::kPaged || params.box_keys > 0) params.k.prefetch(), params.v.prefetch();
+    if (!Traits::kGathered) params.k.prefetch(), params.v.prefetch();
     if (io.in_boxes()) params.out.prefetch();
   }
   if constexpr (Traits::kMmaSum) {

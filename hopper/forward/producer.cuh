@@ -11,7 +11,7 @@ namespace fa3 {
 
 template <class Traits, class Params>
 struct Producer {
-  static constexpr int kLoaders = 1 + 2 * Traits::kBlockWarps;
+  static constexpr int kLoaders = 1 + Traits::kKeyWarps + Traits::kValueWarps;
 
   Params const& params;
   typename Traits::Shared& shared;
@@ -22,8 +22,9 @@ struct Producer {
     } else if (warp == 1) {
       if (Traits::kPacked || elect_one_sync()) run_q_loader();
     } else if (Traits::kPaged || elect_one_sync()) {
-      int const member = Traits::kBlockWarps > 1 ? warp / 2 - 1 : 0;
-      warp % 2 == 0 ? run_k_loader(member) : run_v_loader(member);
+      int const key_member = warp - 2 - Traits::kValueWarps;
+      key_member >= 0 ? run_k_loader(Traits::kKeyWarps > 1 ? key_member : 0)
+                      : run_v_loader(Traits::kValueWarps > 1 ? warp - 2 : 0);
     }
   }
 

@@ -71,7 +71,7 @@ struct RowsIo {
       for (int step = 0; step < units; step += row_lanes) {
         int const unit = first_unit + step;
         bool const present = step + row_lanes < units || unit < params.q_units;  // only the last unit can be padding
-        copy_unit_async<CacheHint::EVICT_FIRST>(to.at(row, unit), from + 16 * unit, present);
+        copy_unit_async(to.address(row, first_unit, 0, step), from + 16 * unit, present);
       }
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));

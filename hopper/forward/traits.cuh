@@ -31,6 +31,7 @@ struct ForwardTraits : Config {
 
   static constexpr bool kFp8 = sizeof(Element) == 1;
   static constexpr bool kWidens = sizeof(KvStorage) < sizeof(Element), kDescaled = sizeof(KvStorage) == 1;
+  using Weight = conditional_t<kWidens, half_t, Element>;             // and V; FP8 becomes half precision in one step
   static constexpr bool kListed = Config::kRagged || Config::kPaged;  // only the device knows the lengths
   static constexpr bool kHasFirstKey = Config::kWindowed || Config::kSplit;
   static constexpr int kKeys = Config::kBlockKeys;
@@ -48,10 +49,12 @@ struct ForwardTraits : Config {
   static constexpr int kGroupRows = 64;
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kConsumerWarps = 4 * kGroups;
-  static constexpr int kProducerGroups = Config::kThreads / 128 - kGroups;  // a second one helps to load pages
-  static constexpr int kBlockWarps = 2 * kProducerGroups - 1;               // that load K, and as many V
-  static constexpr int kProducerRegisters = 24, kConsumerRegisters = kProducerGroups == 1 ? 240 : 232;
-  static_assert(kProducerGroups == 1 || Config::kPaged);
+  // Beside a wgmma a warp issues about every seventh cycle, so gathering takes a second group of producers.
+  static constexpr int kProducerGroups = Config::kThreads / 128 - kGroups;
+  static constexpr int kKeyWarps = kProducerGroups == 1 ? 1 : 4, kValueWarps = kProducerGroups == 1 ? 1 : 2;
+  static constexpr int kConsumerRegisters = Config::kPaged && Config::kValueDim <= 128 ? 232 : 240;
+  static constexpr int kProducerRegisters = kConsumerRegisters == 232 && kProducerGroups == 1 ? 40 : 24;
+  static_assert(kProducerGroups == 1 || (Config::kGathered && kConsumerRegisters == 232));
 
   // A wgmma instruction covers 32 bytes of the inner dimension.
   static constexpr int kScoreSteps = Config::kHeadDim * sizeof(Element) / 32;

@@ -82,7 +82,7 @@ class Weights {
     if constexpr (Traits::kFp8) {
       return pack_e4m3(x[0], x[1], x[2], x[3]);
     } else {
-      return pack_pair<typename Traits::Element>(x[0], x[1]);
+      return pack_pair<typename Traits::Weight>(x[0], x[1]);
     }
   }
 };

@@ -13,6 +13,7 @@ from ._score_mod.cpp import write_hook
 from ._validate import Problem
 
 _FEWEST_SPLIT_DECODE_KEYS = 256
+_SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
 
 
 class Modes(NamedTuple):
@@ -82,7 +83,10 @@ def _forward(
     else:
         parts = choose_parts(tiles, problem.queries, problem.keys, options.bounds, workers)
     split = parts > 1 or features.paged
-    features = features._replace(split=split, packed=split or features.ragged or packing > 1)
+    gathered = options.paged is not None and (
+        options.paged.page_size % _SMALLEST_BOX > 0 or problem.storage.itemsize == 1
+    )
+    features = features._replace(split=split, packed=split or features.ragged or packing > 1, gathered=gathered)
     short_rows = not split and has_short_rows(keys, options.causal)
     variant = choose_variant(
         problem.dtype, problem.head_dim, problem.value_dim, features, *modes[:2], short_rows, problem.storage

@@ -83,7 +83,9 @@ def _forward_paged(
     problem = check_paged_inputs(q, k_cache, v_cache, table, offsets is not None)
     check_flag("return_lse", return_lse)
     check_longest("max_seqlen_q", longest)
-    paged = Paged(table if table.stride(1) == 1 else table.contiguous(), lengths.contiguous(), most_parts)
+    paged = Paged(
+        table if table.stride(1) == 1 else table.contiguous(), lengths.contiguous(), k_cache.shape[1], most_parts
+    )
     ragged = None
     if offsets is not None:
         check_offset_tensor("cu_seqlens_q", offsets, q, "q", batch)
@@ -116,7 +118,7 @@ def _check_splitting(num_splits: Any, batch_invariant: Any) -> int:
 
 def _check_requests(options: Options, cache: torch.Tensor, tokens: int, longest: int | None, mask: Any) -> None:
     assert options.paged is not None
-    table, lengths, _ = options.paged
+    table, lengths = options.paged[:2]
     queries, keys = [tokens] * len(table), lengths.tolist()
     if options.ragged:
         offsets = options.ragged.q_offsets.tolist()

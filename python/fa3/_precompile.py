@@ -92,8 +92,11 @@ def programs_for(
     storage = cache_dtype or dtype
     yield choose_decode_variant(dtype, storage, *dims, features).program
     yield from (combine_program(output_dtype(dtype), forward_params(0), few_rows) for few_rows in (False, True))
-    for short_rows in {False, not features.split}:
-        yield choose_variant(dtype, *dims, features, fp8, fast_softmax, short_rows, storage).program
+    always_gathered = features.paged and storage.itemsize == 1
+    for short_rows, gathered in itertools.product({False, not features.split}, {always_gathered, features.paged}):
+        yield choose_variant(
+            dtype, *dims, features._replace(gathered=gathered), fp8, fast_softmax, short_rows, storage
+        ).program
     if features.paged:
         yield append_program(dtype, storage, True)
     elif dtype == FP8:

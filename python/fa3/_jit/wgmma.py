@@ -3,7 +3,7 @@
 _PTX_TYPES = {"bfloat16_t": "bf16", "half_t": "f16", "float_e4m3_t": "e4m3"}
 
 
-def _function(element: str, n: int, mn_major_b: bool, *, a_in_registers: bool, assign: bool) -> str:
+def _function(element: str, n: int, mn_major_b: bool, mn_major_a: bool, *, a_in_registers: bool, assign: bool) -> str:
     kind, count = _PTX_TYPES[element], n // 2
     a_operands = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
     inputs = [*a_operands, '"l"(b)', '"r"(0)' if assign else '"r"(int(keep))']
@@ -11,7 +11,7 @@ def _function(element: str, n: int, mn_major_b: bool, *, a_in_registers: bool, a
     *slots, b, keep = (f"%{i}" for i in range(count + len(inputs)))
     d, a = ", ".join(slots[:count]), ", ".join(slots[count:])
     # Only 16-bit operands in shared memory can be transposed, and only those take a flag for it.
-    transposes = "" if kind == "e4m3" else f"{'' if a_in_registers else ', 0'}, {int(mn_major_b)}"
+    transposes = "" if kind == "e4m3" else f", {int(mn_major_a)}" * (not a_in_registers) + f", {int(mn_major_b)}"
     instruction = (
         f"wgmma.mma_async.sync.aligned.m64n{n}k{32 if kind == 'e4m3' else 16}.f32.{kind}.{kind} "
         f"{{{d}}}, {f'{{{a}}}' if a_in_registers else a}, {b}, p, 1, 1{transposes};"
@@ -25,10 +25,11 @@ def _function(element: str, n: int, mn_major_b: bool, *, a_in_registers: bool, a
     )
 
 
-def define_wgmma(element: str, n: int, mn_major_b: bool) -> str:
+def define_wgmma(element: str, n: int, mn_major_b: bool, mn_major_a: bool = False) -> str:
     functions = "".join(
-        _function(element, n, mn_major_b, a_in_registers=a_in_registers, assign=assign)
+        _function(element, n, mn_major_b, mn_major_a, a_in_registers=a_in_registers, assign=assign)
         for a_in_registers in (True, False)
         for assign in (True, False)
     )
-    return f"template <>\nstruct Wgmma<{element}, {n}, {str(mn_major_b).lower()}> {{\n{functions}}};\n"
+    layouts = f"{mn_major_b}, {mn_major_a}".lower()
+    return f"template <>\nstruct Wgmma<{element}, {n}, {layouts}> {{\n{functions}}};\n"

@@ -27,21 +27,19 @@ from .rows import Rows
 
 DECODE_ROWS = 16
 _WIDEST_TEAM = 8
-_RING_BYTES = 24 * 1024  # of a warp
+_RING_BYTES = 128 * 1024  # of all warps
 
 
 class DecodeTiling(NamedTuple):
     block_keys: int
     stages: int
-    warps: int = 4
-    workers: int = 2  # on each multiprocessor
+    warps: int
 
 
 def _choose_tiling(key_bytes: int) -> DecodeTiling:
-    """Eight warps on a multiprocessor keep some 150 KB in flight. Where blocks are too large for that, four do."""
-    block_keys = 32 if key_bytes <= 256 else 16
-    stages = min(_RING_BYTES // (block_keys * key_bytes), 4)
-    return DecodeTiling(block_keys, stages) if stages > 1 else DecodeTiling(block_keys, 3, workers=1)
+    """`key_bytes` counts K and V. Short rows cost more instructions for each byte, which takes more warps."""
+    block_keys, warps = 32 if key_bytes <= 512 else 16, 8 if key_bytes <= 256 else 4
+    return DecodeTiling(block_keys, min(-(-_RING_BYTES // (warps * block_keys * key_bytes)), 4), warps)
 
 
 def _row_bytes(channels: int, storage: torch.dtype) -> int:
@@ -89,7 +87,6 @@ class DecodeVariant:
             },
             threads=32 * self.tiling.warps,
             shared_bytes=self.shared_bytes,
-            min_blocks=self.tiling.workers,
             definitions=[hook.source if hook else ""],
         )
 
@@ -103,7 +100,7 @@ def choose_decode_variant(
 ) -> DecodeVariant:
     """Causal masks, windows and sinks are run-time values here."""
     head_dim, value_dim = (round_up(dim, 32 // storage.itemsize) for dim in (head_dim, value_dim))
-    compiled = features._replace(causal=False, windowed=False, packed=False, sinks=False, split=False)
+    compiled = features._replace(causal=False, windowed=False, packed=False, sinks=False, split=False, gathered=False)
     tiling = _choose_tiling(_row_bytes(head_dim, storage) + _row_bytes(value_dim, storage))
     return _shared_variant(dtype, storage, head_dim, value_dim, compiled, tiling)
 
@@ -111,7 +108,7 @@ def choose_decode_variant(
 @cache_per_thread
 def _plan(variant: DecodeVariant, device: int, division: Division, *shapes: Sizes) -> Chain:
     team = math.gcd(shapes[1][2], _WIDEST_TEAM)
-    workers = max(multiprocessors(device) * variant.tiling.workers // team, 1) * team
+    workers = max(multiprocessors(device) // team, 1) * team
     launch, out_dtype = Launch(variant.program, device, workers), output_dtype(variant.dtype)
     sizes = tuple(dtype.itemsize for dtype in (variant.dtype, variant.storage, variant.storage, out_dtype))
     describe_sizes(launch.params, division, shapes, sizes)

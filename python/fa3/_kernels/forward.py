@@ -75,11 +75,6 @@ def _chain(launch: Launch, variant: ForwardVariant) -> Chain:
     return Chain(launch, plan, combine, queue, queue + params.workspace.bytes)
 
 
-def _box_keys(variant: ForwardVariant, page_size: int) -> int:
-    """How many keys one TMA copy takes from a page; or 0, if pages are gathered."""
-    return math.gcd(page_size, 16) if page_size % 8 == 0 and variant.storage == variant.dtype else 0
-
-
 def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:
     (q, k, v, out), params, block_keys = views, launch.params, variant.tiling.block_keys
     head_columns, value_columns = round_up(variant.head_dim, 64), round_up(variant.value_dim, 64)
@@ -94,8 +89,10 @@ def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:
     def encode_keys(view: tensor_map.View, rows: int, columns: int, key_axis: int = 2) -> Any:
         return tensor_map.encode(view, (1, rows, columns), key_axis if features.ragged and not features.paged else None)
 
-    params.box_keys = _box_keys(variant, k.shape[2]) if features.paged else block_keys // share
-    if params.box_keys:
+    params.box_keys = block_keys // share
+    if features.paged:  # a window's blocks start at multiples of 16
+        params.box_keys = math.gcd(k.shape[2], 16 if features.windowed else block_keys)
+    if not features.gathered:
         params.k = encode_keys(k, params.box_keys, head_columns)
         if variant.dtype == FP8:
             params.v = encode_keys(v, variant.value_dim // share, block_keys, 3)
@@ -104,7 +101,7 @@ def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:
     params.in_boxes = packing & packing - 1 == 0
     if params.in_boxes:
         params.q, params.out = encode_rows(q, GROUP_ROWS, head_columns), encode_rows(out, WARP_ROWS, value_columns)
-    used = (params.in_boxes, params.box_keys, params.box_keys, params.in_boxes)
+    used = (params.in_boxes, not features.gathered, not features.gathered, params.in_boxes)
     maps = zip((params.q, params.k, params.v, params.out), used, strict=True)
     launch.tensor_maps = [tensor_map.handle(storage) if present else None for storage, present in maps]
 

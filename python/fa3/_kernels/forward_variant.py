@@ -34,6 +34,7 @@ class Features(NamedTuple):
     score_mod: Hook | None = None
     paged: bool = False
     split: bool = False  # tiles may be split along their keys; always, over a paged cache
+    gathered: bool = False  # TMA cannot load the pages
 
     @property
     def listed(self) -> bool:
@@ -88,7 +89,9 @@ class ForwardVariant:
         # The widths that first_step_fitted and narrow_last_step in hopper/forward/mainloop.cuh can take.
         widths = (*range(tiling.narrow_keys, tiling.block_keys, GROUP_ROWS), tiling.block_keys)
         widths += (tiling.block_keys // 2,) * self.features.windowed
-        shapes = {(width, False) for width in widths} | {(self.value_dim + 8 * tiling.mma_sum, self.dtype != FP8)}
+        weight = element if self.storage == self.dtype else CPP_TYPES[torch.float16]
+        shapes = {(element, width, False) for width in widths}
+        shapes.add((weight, self.value_dim + 8 * tiling.mma_sum, self.dtype != FP8))
         return make_program(
             self.title,
             "hopper/forward/kernel.cuh",
@@ -107,9 +110,11 @@ class ForwardVariant:
                 "queued": self.features.queued,
                 **dataclasses.asdict(tiling),
             },
-            threads=512 if self.features.paged and self.value_dim <= 128 else 384,  # wider outputs need the registers
+            threads=512
+            if self.features.gathered and self.value_dim <= 128
+            else 384,  # wider outputs need the registers
             shared_bytes=self.shared_bytes,
-            definitions=[*(define_wgmma(element, *shape) for shape in sorted(shapes)), hook.source if hook else ""],
+            definitions=[*(define_wgmma(*shape) for shape in sorted(shapes)), hook.source if hook else ""],
         )
 
 

@@ -41,4 +41,4 @@ def choose_parts(tiles: int, queries: int, keys: int, window: tuple[int, int], w
 @functools.cache
 def combine_program(out_dtype: torch.dtype, params: type[ctypes.Structure], few_rows: bool) -> Program:
     title, options = f"the merge of {'few' if few_rows else 'many'} split rows", {"output": CPP_TYPES[out_dtype]}
-    return make_program(title, "hopper/combine.cuh", "combine", params, options, threads=64 if few_rows else 512)
+    return make_program(title, "hopper/combine.cuh", "combine", params, options, threads=128 if few_rows else 512)

@@ -31,6 +31,7 @@ class Paged(NamedTuple):
 
     table: torch.Tensor
     lengths: torch.Tensor
+    page_size: int
     most_parts: int  # that a request's keys may be split into
 
 
