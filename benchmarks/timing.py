@@ -40,13 +40,12 @@ def _elapsed_ms(work: Callable[[], object], repeats: int = 1) -> float:
 class Burst:
     """A graph of as many calls as take about 4 ms. `output` is the last call's."""
 
-    def __init__(self, call: Call, fewest_calls: int = 1) -> None:
-        call()
-        self.calls = min(max(round(_BURST_MS / _elapsed_ms(call, 2)), fewest_calls), _MOST_CALLS)
-        self._call, self._graph = call, torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
+    def __init__(self, call: Call, fewest_calls: int = 1, stream: torch.cuda.Stream | None = None) -> None:
+        self._call, self._graph, stream = call, torch.cuda.CUDAGraph(), stream or torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             call()  # libraries set up each stream on first use, which a capture must not see
+            self.calls = min(max(round(_BURST_MS / _elapsed_ms(call, 2)), fewest_calls), _MOST_CALLS)
             stream.synchronize()
             self._graph.capture_begin()
             try:

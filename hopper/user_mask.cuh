@@ -16,12 +16,17 @@ struct UserMask {
 
   Packed const& mask;
 
+  // A row's four words for the group of a key.
+  CUTE_DEVICE uint32_t const* words(int batch, RowPlace row, int key) const {
+    int64_t const line = int64_t(plane(batch, row.head)) * mask.rows + ::min(row.token, mask.rows - 1);
+    return static_cast<uint32_t const*>(mask.bits) + (line * mask.groups + group(key)) * 4;
+  }
+
   // Bit c tells whether this thread's column c of the block at `key` is visible.
   CUTE_DEVICE uint32_t visible(int batch, RowPlace row, int key) const {
-    int64_t const line = int64_t(plane(batch, row.head)) * mask.rows + ::min(row.token, mask.rows - 1);
-    auto const* words = static_cast<uint32_t const*>(mask.bits) + (line * mask.groups + group(key)) * 4;
-    if (BlockKeys == kGroupKeys) return words[lane_index() % 4];
-    return reinterpret_cast<uint16_t const*>(words)[lane_index() % 4 * 2 + half(key)];
+    uint32_t const* own = words(batch, row, key);
+    if (BlockKeys == kGroupKeys) return own[lane_index() % 4];
+    return reinterpret_cast<uint16_t const*>(own)[lane_index() % 4 * 2 + half(key)];
   }
 
   // Whether the block at `key` has kSomeVisible or kSomeHidden for these tokens and heads. It may claim too much.

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks.measure import has_hopper
 
-pytest.register_assert_rewrite("support", "paged")
+pytest.register_assert_rewrite("support", "paged", "gradients")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each use every core spend their time waiting for each other
     torch.set_num_threads(max(torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1))

@@ -29,9 +29,9 @@ all_head_dims = pytest.mark.parametrize("dim", [64, 128, 256])
 both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 
 
-def reference(q, k, v, causal=False, softmax_scale=None, *, first_batch=0, **features):
+def reference(q, k, v, causal=False, softmax_scale=None, *, first_batch=0, dtype=torch.float64, **features):
     """The output and the LSE, by the definition."""
-    q, k, v = (tensor.double().transpose(1, 2) for tensor in (q, k, v))
+    q, k, v = (tensor.to(dtype).transpose(1, 2) for tensor in (q, k, v))
     k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
     scores = q @ k.mT * (q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale)
     batch, head, query, key = (
@@ -40,15 +40,18 @@ def reference(q, k, v, causal=False, softmax_scale=None, *, first_batch=0, **fea
     if cap := features.get("softcap"):
         scores = cap * (scores / cap).tanh()
     if score_mod := features.get("score_mod"):
-        scores = score_mod(scores, batch + first_batch, head, query, key) + torch.zeros_like(scores)
+        scores = (score_mod(scores, batch + first_batch, head, query, key) + torch.zeros_like(scores)).to(dtype)
     ahead, (left, right) = key - query - (k.shape[2] - q.shape[2]), features.get("window_size", (-1, -1))
     hidden = (causal & (ahead > 0)) | ((left >= 0) & (ahead < -left)) | ((right >= 0) & (ahead > right))
-    scores.masked_fill_(hidden, -math.inf)
+    scores = scores.masked_fill(hidden, -math.inf)
     if (mask := features.get("mask")) is not None:
-        scores.masked_fill_(~mask, -math.inf)
+        scores = scores.masked_fill(~mask, -math.inf)
     if (sinks := features.get("sinks")) is not None:
-        scores = torch.cat([scores, sinks.double()[head].expand(*scores.shape[:3], 1)], dim=3)
-    return (scores.softmax(-1).nan_to_num()[..., : k.shape[2]] @ v).transpose(1, 2), scores.logsumexp(-1)
+        scores = torch.cat([scores, sinks.to(dtype)[head].expand(*scores.shape[:3], 1)], dim=3)
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)  # which keeps NaN out of the gradients
+    weights, lse = scores.softmax(-1).masked_fill(empty, 0), scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+    return (weights[..., : k.shape[2]] @ v).transpose(1, 2), lse
 
 
 def ragged_reference(q, k, v, cu_seqlens_q, cu_seqlens_k, mask=None, **features):

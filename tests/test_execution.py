@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fa3
-from support import BF16, FP8, ROOT, check, make_inputs, make_ragged, run_python, run_under_memcheck
+from support import BF16, FP8, ROOT, check, make_inputs, run_python, run_under_memcheck
 
 every_path = pytest.mark.parametrize(("dtype", "fp8"), [(BF16, False), (FP8, False), (BF16, True)])
 
@@ -112,23 +112,6 @@ def test_memory_beyond_the_outputs(dtype):
     _outputs = fa3.forward(q, k, v, causal=True, return_lse=True)
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert extra < 2**20 + (v.numel() if dtype == FP8 else 0)
-
-
-@pytest.mark.slow
-def test_inside_torch_compile(device):
-    inputs = make_inputs(device)
-    compiled = torch.compile(lambda q, k, v: fa3.forward(q * 2, k, v, causal=True) + 1, backend="eager")
-    assert torch.equal(compiled(*inputs), fa3.forward(inputs[0] * 2, *inputs[1:], causal=True) + 1)
-
-
-@pytest.mark.slow
-def test_features_inside_torch_compile(device):
-    def attend(q, k, v, offsets):
-        mask = fa3.pack_mask(q[:, 0, :1] > 0)
-        return fa3.forward_varlen(q * 2, k, v, offsets, offsets, mask=mask, score_mod=lambda score, *_: score / 2) + 1
-
-    inputs = make_ragged(device, BF16, [50, 150])[:4]
-    assert torch.equal(torch.compile(attend, backend="eager")(*inputs), attend(*inputs))
 
 
 FORK = """

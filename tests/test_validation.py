@@ -33,7 +33,6 @@ BAD_CALLS = [
     ({"sinks": zeros(3)}, ValueError, r"sinks has shape \(3,\).*\(4,\)"),
     ({"sinks": zeros(4, dtype=torch.int32)}, TypeError, "sinks has dtype torch.int32"),
     ({"sinks": zeros(4, device="meta")}, ValueError, "sinks is on meta"),
-    ({"sinks": zeros(4).requires_grad_()}, NotImplementedError, "sinks requires a gradient"),
     ({"mask": zeros(8, 8)}, TypeError, "mask has dtype torch.bfloat16, but must be torch.bool"),
     ({"mask": zeros(8, 9, dtype=torch.bool)}, ValueError, r"mask has shape \(8, 9\).*\(2, 4, 8, 8\)"),
     ({"mask": fa3.pack_mask(zeros(2, 8, 8, dtype=torch.bool))}, ValueError, r"mask has shape \(2, 8, 8\)"),
@@ -73,18 +72,20 @@ BAD_CALLS = [
     ({"out": zeros(device="meta")}, ValueError, "out is on meta"),
     ({"out": zeros(1, 8, 4, 64).expand(2, 8, 4, 64)}, ValueError, "out has strides.*overlap"),
     ({"out": zeros().as_strided((2, 8, 4, 64), (64, 64, 64, 1))}, ValueError, "out has strides.*overlap"),
-    *(
-        ({name: zeros().requires_grad_()}, NotImplementedError, f"{name} requires a gradient")
-        for name in (*"qkv", "out")
-    ),
+    ({"out": zeros().requires_grad_()}, NotImplementedError, "out requires a gradient"),
+    ({"k": zeros().requires_grad_(), "out": zeros()}, NotImplementedError, "out is given, but an input requires"),
+    ({"deterministic": 1}, TypeError, "deterministic must be True or False"),
+    (IN_FP8 | {"v": zeros(dtype=FP8).requires_grad_()}, NotImplementedError, "v requires a gradient"),
+    (IN_FP8 | {"sinks": zeros(4).requires_grad_()}, NotImplementedError, "sinks requires a gradient"),
     (IN_FP8 | {"q_descale": torch.ones((), requires_grad=True)}, NotImplementedError, "q_descale requires a gradient"),
 ]
 
 
 @pytest.mark.parametrize(("changes", "kind", "message"), BAD_CALLS, ids=[call[2] for call in BAD_CALLS])
-def test_forward_refuses(changes, kind, message):
+@pytest.mark.parametrize("training", [False, True])
+def test_forward_refuses(changes, kind, message, training):
     with pytest.raises(kind, match=message):
-        fa3.forward(**({name: zeros() for name in "qkv"} | changes))
+        fa3.forward(**({name: zeros().requires_grad_(training) for name in "qkv"} | changes))
 
 
 def offsets(*values, **options):
@@ -131,7 +132,7 @@ def test_transpose_refuses(v, message):
         {"dtypes": [torch.float32]},
         {"dtypes": BF16},
         {"head_dims": [257]},
-        {"features": ["paged"]},
+        {"features": ["dropout"]},
         {"jobs": 0},
         {"causal": "both"},
     ],

@@ -1,17 +1,18 @@
 """Attention kernels for NVIDIA Hopper GPUs. Importing the package does not touch CUDA."""
 
-from ._append import append_kv
+from . import distributed
 from ._forward import forward, forward_varlen
-from ._forward_paged import forward_paged
 from ._merge import merge_states
 from ._packed_mask import PackedMask, pack_mask
 from ._precompile import precompile
+from ._serving import append_kv, forward_paged
 from ._transposed_v import TransposedV, transpose_v
 
 __all__ = [
     "PackedMask",
     "TransposedV",
     "append_kv",
+    "distributed",
     "forward",
     "forward_paged",
     "forward_varlen",

@@ -7,41 +7,14 @@ import torch
 
 from ._checks import check_device, check_same_device, check_shape, check_tensor, check_writable, reads_values
 from ._kernels.append import NewTokens, run_append
-from ._kernels.common import FP8_STORAGE, as_bits, untraced
+from ._kernels.common import FP8_STORAGE, as_bits
 from ._memory import may_overlap
 from ._paged_cache import check_cache, find_slots
 from ._ragged import check_offset_tensor, check_offset_values
-from ._validate import Descale, split_descale
+from ._validate import split_descale
 
 
-def append_kv(
-    k: torch.Tensor,
-    v: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    page_table: torch.Tensor,
-    cache_seqlens: torch.Tensor,
-    *,
-    cu_seqlens: torch.Tensor | None = None,
-    k_descale: Descale = None,
-    v_descale: Descale = None,
-) -> None:
-    """Writes each request's new tokens after those that it has in the cache. `cache_seqlens` is left as it is.
-
-    Args:
-        k, v: `(batch, new, kv_heads, dim)`, or `(tokens, kv_heads, dim)` with `cu_seqlens`. They have the cache's
-            dtype, or are BF16 or FP16 for an FP8 cache.
-        k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2.
-        page_table: int32 `(batch, max_pages)`.
-        cache_seqlens: int32 `(batch,)`: how many tokens each request has already.
-        cu_seqlens: int32 `(batch + 1,)` offsets of the requests' new tokens.
-        k_descale, v_descale: what 16-bit tokens are divided by before they are rounded to FP8: a float, or a float32
-            tensor that is a scalar or `(batch, kv_heads)`.
-    """
-    untraced(_append_kv)((k, v), (k_cache, v_cache), page_table, cache_seqlens, cu_seqlens, (k_descale, v_descale))
-
-
-def _append_kv(
+def run_append_call(
     sources: tuple[Any, Any],
     caches: tuple[Any, Any],
     page_table: Any,

@@ -16,18 +16,18 @@ MAX_LENGTH = 2**30
 _LARGEST_SCALE = 1e30  # leaves room in float32 for the change of base
 
 
-def check_tensor(name: str, tensor: Any) -> None:
+def check_tensor(name: str, tensor: Any, differentiable: bool = False) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
-    if (tensor.requires_grad and torch.is_grad_enabled()) or (
-        forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-    ):
+    if tensor.requires_grad and not differentiable and torch.is_grad_enabled():
         raise NotImplementedError(
-            f"{name} requires a gradient, but fa3 has no backward pass. "
-            f"Call it under torch.no_grad(), or pass {name}.detach()"
+            f"{name} requires a gradient, but fa3 differentiates only the 16-bit q, k and v of forward and "
+            f"forward_varlen, their sinks, and merge_states. Call it under torch.no_grad(), or detach {name}"
         )
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(f"{name} requires a gradient in forward mode, but fa3 has only a backward pass")
 
 
 def check_shape(name: str, shape: tuple[int, ...], ragged: bool = False) -> None:
@@ -46,8 +46,13 @@ def check_dtype(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} has dtype {dtype}; the supported dtypes are {', '.join(map(str, DTYPE_NAMES))}")
 
 
-@functools.cache
 def check_device(name: str, device: torch.device) -> None:
+    if not torch.compiler.is_compiling():  # an operator checks it when it runs
+        _check_device(name, device)
+
+
+@functools.cache
+def _check_device(name: str, device: torch.device) -> None:
     if device.type == "cpu":
         return
     if device.type != "cuda":

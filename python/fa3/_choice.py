@@ -29,18 +29,22 @@ class Choice(NamedTuple):
     forward: tuple[ForwardVariant, Division] | None
 
 
-def choose(problem: Problem, options: Options, modes: Modes, workers: int) -> Choice:
-    ragged, paged, group = options.ragged, options.paged, problem.heads // problem.kv_heads
-    features = Features(
+def features_of(options: Options) -> Features:
+    return Features(
         causal=options.causal,
         windowed=options.window is not None,
-        ragged=ragged is not None,
-        paged=paged is not None,
+        ragged=options.ragged is not None,
+        paged=options.paged is not None,
         softcap=options.softcap > 0,
         sinks=options.sinks is not None,
         masked=options.mask is not None,
         score_mod=write_hook(options.score_mod.steps) if options.score_mod else None,
     )
+
+
+def choose(problem: Problem, options: Options, modes: Modes, workers: int) -> Choice:
+    ragged, paged, group = options.ragged, options.paged, problem.heads // problem.kv_heads
+    features = features_of(options)
     division = Division(group, ragged.sequences if ragged else 0, problem.keys if paged else 0)
     longest_queries = min(ragged.longest_queries, problem.queries) if ragged else problem.queries
     reads_inputs = not modes.transposed_v and not (modes.fp8 and problem.dtype.itemsize > 1)

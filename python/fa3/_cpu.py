@@ -17,7 +17,7 @@ from ._transposed_v import TransposedV, restore_v
 _BLOCK = 512
 
 
-def _blocks(start: int, stop: int) -> Iterator[slice]:
+def blocks(start: int, stop: int) -> Iterator[slice]:
     return (slice(at, min(at + _BLOCK, stop)) for at in range(start // _BLOCK * _BLOCK, stop, _BLOCK))
 
 
@@ -26,11 +26,23 @@ def _indices(part: slice, axis: int) -> torch.Tensor:
     return torch.arange(part.start, part.stop, device="cpu").view(-1, *(1,) * (3 - axis))
 
 
-def _logits(scores: torch.Tensor, options: Options, batches: slice, rows: slice, keys: slice) -> torch.Tensor:
+def block_indices(batches: slice, heads: int, rows: slice, keys: slice) -> Iterator[torch.Tensor]:
+    return (_indices(part, axis) for axis, part in enumerate((batches, slice(0, heads), rows, keys)))
+
+
+def key_blocks(options: Options, rows: slice, queries: int, keys: int) -> Iterator[tuple[slice, torch.Tensor]]:
+    """The blocks that these rows see by position, and which of their scores."""
+    (left, right), diagonal = options.bounds, _indices(rows, 2) + keys - queries
+    for part in blocks(max(int(diagonal[0]) - left, 0), min(int(diagonal[-1]) + right + 1, keys)):
+        distance = _indices(part, 3) - diagonal
+        yield part, (distance >= -left) & (distance <= right)
+
+
+def logits(scores: torch.Tensor, options: Options, batches: slice, rows: slice, keys: slice) -> torch.Tensor:
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
     if options.score_mod:
-        places = (_indices(part, axis) for axis, part in enumerate((batches, slice(0, scores.shape[1]), rows, keys)))
+        places = block_indices(batches, scores.shape[1], rows, keys)
         scores = evaluate(options.score_mod, scores, *places).expand(scores.shape)
     if options.mask:
         scores = scores.where(unpack_block(options.mask, batches, rows, keys), -torch.inf)
@@ -47,16 +59,14 @@ def _attend_rows(
     rows: slice,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output as (batch, head, row, dim), and the LSE."""
-    left, right = options.bounds
-    diagonal = _indices(rows, 2) + k.shape[1] - q.shape[1]
     grouped = einops.rearrange(q[:, rows].float(), "b s (h g) d -> b h g s d", h=k.shape[2])
     top = grouped.new_full((len(q), q.shape[2], grouped.shape[3], 1), torch.finfo(grouped.dtype).min)
     total, out = torch.zeros_like(top), top.new_zeros((*top.shape[:3], v.shape[3]))
-    for part in _blocks(max(int(diagonal[0]) - left, 0), min(int(diagonal[-1]) + right + 1, k.shape[1])):
+    for part, visible in key_blocks(options, rows, q.shape[1], k.shape[1]):
         keys, values = (einops.rearrange(x[:, part].float(), "b s h d -> b h 1 s d") for x in (k, v))
-        scores = _logits((grouped @ keys.mT).flatten(1, 2) * scale, options, batches, rows, part)
-        distance = _indices(part, 3) - diagonal
-        scores = scores.where((distance >= -left) & (distance <= right), -torch.inf)
+        scores = logits((grouped @ keys.mT).flatten(1, 2) * scale, options, batches, rows, part).where(
+            visible, -torch.inf
+        )
         previous, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
         weights, shrink = (scores - top).exp(), (previous - top).exp()
         total = total * shrink + weights.sum(-1, keepdim=True)
@@ -72,8 +82,8 @@ def _attend_dense(
     shifts: torch.Tensor | float = 0.0
     if packing and k.shape[1]:
         q, k, v, shifts = round_through_fp8(q, k, v, packing, not options.transforms_scores)
-    parts = [_attend_rows(q, k, v, score_scale, options, batches, rows) for rows in _blocks(0, q.shape[1])]
-    out, lse = (torch.cat(pieces, dim=2) for pieces in zip(*parts, strict=True))
+    parts = [_attend_rows(q, k, v, score_scale, options, batches, rows) for rows in blocks(0, q.shape[1])]
+    out, lse = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
     lse = lse + shifts * score_scale[..., 0]
     if options.sinks is not None:
         sinks = options.sinks[:, None]
@@ -92,7 +102,7 @@ def _scales_by_head(scales: Scales, sequences: int, heads: int, kv_heads: int) -
     ]
 
 
-def _pieces(
+def pieces(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options
 ) -> Iterator[tuple[slice, tuple[slice, slice], torch.Tensor, torch.Tensor]]:
     """Dense problems: their sequences, where in Q their rows are, and their K and V."""
@@ -131,7 +141,7 @@ def attend_on_cpu(
         out.zero_()
         if lse is not None:
             lse.fill_(-torch.inf)
-    for sequences, rows, *keys_and_values in _pieces(q, k, values, options):
+    for sequences, rows, *keys_and_values in pieces(q, k, values, options):
         with torch.autocast("cpu", enabled=False):
             out[rows], log_sums = _attend_dense((q[rows], *keys_and_values), factors, options, sequences, packing)
         if lse is not None:

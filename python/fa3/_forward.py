@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 
-from ._attend import attend, gather_scales
-from ._kernels.common import untraced
-from ._kernels.rows import Ragged
-from ._options import NO_WINDOW, check_options
+from ._calls import Call, run_call
+from ._ops.arguments import needs_operator
+from ._ops.attention import call_operator
+from ._options import NO_WINDOW
 from ._packed_mask import PackedMask
-from ._ragged import check_offsets
 from ._score_mod.trace import ScoreMod
 from ._transposed_v import TransposedV
-from ._validate import Descale, check_inputs, check_modes, check_out
+from ._validate import Descale
 
 
 def forward(
@@ -32,12 +31,14 @@ def forward(
     v_descale: Descale = None,
     fp8: bool = False,
     fast_softmax: bool = False,
+    deterministic: bool = False,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
 ) -> Any:
     """Computes `softmax(q @ k.T * softmax_scale) @ v` for every head.
 
-    A score is scaled, soft-capped, passed through `score_mod` and masked, in that order.
+    A score is scaled, soft-capped, passed through `score_mod` and masked, in that order. Q, K, V in 16 bits and the
+    sinks get gradients.
 
     Args:
         q: `(batch, seq_q, heads, dim)` in BF16, FP16 or FP8 e4m3, with any strides. `dim` is at most 256.
@@ -54,6 +55,7 @@ def forward(
             scalar or `(batch, kv_heads)`.
         fp8: quantise 16-bit inputs to FP8, with a rotation and centring that keep the error low.
         fast_softmax: in FP8, trade a little accuracy for speed with a cheaper exponential.
+        deterministic: make the gradients the same on every run. The forward pass always is.
         return_lse: also return the natural log of each row's softmax denominator, float32 `(batch, heads, seq_q)`.
         out: where to write the output.
 
@@ -62,7 +64,9 @@ def forward(
         sees no key has output 0 and LSE -inf, or its sink.
     """
     options, descales = (causal, window_size, softcap, sinks, mask, score_mod), (q_descale, k_descale, v_descale)
-    return untraced(_forward)(q, k, v, options, softmax_scale, descales, (fp8, fast_softmax, return_lse), out)
+    return _dispatch(
+        q, k, v, out, Call(options, softmax_scale, descales, (fp8, fast_softmax, deterministic, return_lse))
+    )
 
 
 def forward_varlen(
@@ -86,6 +90,7 @@ def forward_varlen(
     v_descale: Descale = None,
     fp8: bool = False,
     fast_softmax: bool = False,
+    deterministic: bool = False,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
 ) -> Any:
@@ -100,59 +105,24 @@ def forward_varlen(
     LSE is `(heads, tokens)`. Tokens of no sequence get output 0 and LSE -inf.
     """
     options, descales = (causal, window_size, softcap, sinks, mask, score_mod), (q_descale, k_descale, v_descale)
-    offsets, longest, modes = (
-        (cu_seqlens_q, cu_seqlens_k),
-        (max_seqlen_q, max_seqlen_k),
-        (fp8, fast_softmax, return_lse),
-    )
-    return untraced(_forward_varlen)(q, k, v, offsets, longest, mask, options, softmax_scale, descales, modes, out)
+    offsets, longest = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    modes = (fp8, fast_softmax, deterministic, return_lse)
+    return _dispatch(q, k, v, out, Call(options, softmax_scale, descales, modes, offsets, longest))
 
 
-def _forward(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor | TransposedV,
-    options: tuple[Any, ...],
-    softmax_scale: float | None,
-    descales: tuple[Descale, Descale, Descale],
-    modes: tuple[bool, bool, bool],
-    out: torch.Tensor | None,
-) -> Any:
-    problem = check_inputs(q, k, v)
-    batch, queries, keys, heads, _, _, value_dim, dtype, _, _, _ = problem
-    fp8, fast_softmax, return_lse = modes
-    check_modes(dtype, fp8, fast_softmax, return_lse)
-    scales = gather_scales(softmax_scale, problem, descales, k, batch)
-    if out is not None:
-        check_out(out, q, value_dim)
-    checked = check_options(q, (batch, heads, queries, keys), None, None, *options)
-    out, lse = attend(problem, q, k, v, out, scales, checked, fp8, fast_softmax, return_lse)
-    return out if lse is None else (out, lse)
+def _dispatch(q: Any, k: Any, v: Any, out: torch.Tensor | None, call: Call) -> Any:
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast_inputs(q, k, v)
+    return (call_operator if needs_operator(q, k, v, call.options[3]) else run_call)(q, k, v, out, call)
 
 
-def _forward_varlen(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    offsets: tuple[torch.Tensor, torch.Tensor],
-    longest: tuple[int | None, int | None],
-    mask: Any,
-    options: tuple[Any, ...],
-    softmax_scale: float | None,
-    descales: tuple[Descale, Descale, Descale],
-    modes: tuple[bool, bool, bool],
-    out: torch.Tensor | None,
-) -> Any:
-    problem = check_inputs(q, k, v, ragged=True)
-    check_modes(q.dtype, *modes)
-    check_offsets(q, k, offsets, longest, mask)
-    queries, keys = (most if hint is None else hint for hint, most in zip(longest, problem[1:3], strict=True))
-    ragged = Ragged(offsets[0].contiguous(), offsets[1].contiguous(), queries, keys)
-    scales = gather_scales(softmax_scale, problem, descales, k, ragged.sequences)
-    if out is not None:
-        check_out(out, q, problem.value_dim)
-    checked = check_options(q, (ragged.sequences, problem.heads, *longest), ragged, None, *options)
-    target = None if out is None else out.unsqueeze(0)
-    result, lse = attend(problem, q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), target, scales, checked, *modes)
-    out = result[0] if out is None else out
-    return out if lse is None else (out, lse[0])
+def autocast_inputs(*inputs: Any) -> tuple[Any, ...]:
+    """Inputs that the kernels take as they are keep their dtype."""
+    if not all(
+        isinstance(x, torch.Tensor) and x.dtype in (torch.float32, torch.float16, torch.bfloat16) for x in inputs
+    ):
+        return inputs
+    dtype, device_type = inputs[0].dtype, inputs[0].device.type
+    if (dtype != torch.float32 and all(x.dtype == dtype for x in inputs)) or not torch.is_autocast_enabled(device_type):
+        return inputs
+    return tuple(x.to(torch.get_autocast_dtype(device_type)) for x in inputs)

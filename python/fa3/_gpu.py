@@ -18,13 +18,14 @@ from ._transposed_v import TransposedV
 from ._validate import Problem
 
 
-def _prepare(problem: Problem, options: Options, modes: Modes, device: int) -> tuple[Choice, FeatureInputs]:
+def feature_inputs(options: Options) -> FeatureInputs:
     mask, hook = options.mask, options.score_mod
     bits, captured = MaskBits.of(mask._bits, mask._cells) if mask else None, hook.tensors if hook else ()
-    inputs = FeatureInputs(
-        options.ragged, options.paged, options.bounds, options.softcap, options.sinks, bits, captured
-    )
-    return choose(problem, options, modes, multiprocessors(device)), inputs
+    return FeatureInputs(options.ragged, options.paged, options.bounds, options.softcap, options.sinks, bits, captured)
+
+
+def _prepare(problem: Problem, options: Options, modes: Modes, device: int) -> tuple[Choice, FeatureInputs]:
+    return choose(problem, options, modes, multiprocessors(device)), feature_inputs(options)
 
 
 @functools.lru_cache(maxsize=512)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ._checks import MAX_LENGTH, check_device, check_same_device, check_tensor
-from ._kernels.common import untraced
 from ._kernels.merge import MOST_SOURCES, run_merge
+from ._ops.arguments import needs_operator
 
 Parts = torch.Tensor | Sequence[torch.Tensor]
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -23,14 +23,14 @@ def merge_states(outs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
     Returns:
         The output and the LSE, in the shapes and dtypes of one part.
     """
-    return untraced(_merge_states)(outs, lses)
-
-
-def _merge_states(outs: Any, lses: Any) -> tuple[torch.Tensor, torch.Tensor]:
     outs, lses = _as_stacks("outs", outs), _as_stacks("lses", lses)
-    _check_fit(outs, lses)
+    check_fit(outs, lses)
     if len(outs) != len(lses):
         outs, lses = ([part[None] for stack in stacks for part in stack] for stacks in (outs, lses))
+    return (_merge_operator if needs_operator(*outs, *lses) else _merge)(outs, lses)
+
+
+def _merge(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     if len(outs) > MOST_SOURCES or not outs[0].is_cuda:
         outs, lses = ([torch.cat(stacks)] if len(stacks) > 1 else stacks for stacks in (outs, lses))
     shape, lse_shape = outs[0].shape[1:], lses[0].shape[1:]
@@ -44,15 +44,35 @@ def _merge_states(outs: Any, lses: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return out[..., : shape[-1]].contiguous().view(shape), lse.view(lse_shape)
 
 
+def _save(ctx: Any, inputs: tuple[list[torch.Tensor], list[torch.Tensor]], output: tuple[torch.Tensor, ...]) -> None:
+    ctx.save_for_backward(*output, *inputs[0], *inputs[1])
+
+
+def _merge_backward(ctx: Any, dout: torch.Tensor, dlse: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    out, lse, *parts = ctx.saved_tensors
+    douts, dlses = [], []
+    for part, part_lse in zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True):
+        present = part_lse != -torch.inf
+        weights = (part_lse - lse).exp().where(present, 0)
+        douts.append((weights.mT[..., None] * dout).to(part.dtype))
+        dlses.append((weights * (((part.float() - out) * dout).sum(-1).mT + dlse)).where(present, 0))
+    return douts, dlses
+
+
+_merge_operator = torch.library.custom_op("fa3::merge_states", _merge, mutates_args=())
+_merge_operator.register_fake(lambda *stacks: tuple(each[0].new_empty(each[0].shape[1:]) for each in stacks))
+_merge_operator.register_autograd(_merge_backward, setup_context=_save)
+
+
 def _as_stacks(name: str, parts: Any) -> list[torch.Tensor]:
-    if not isinstance(parts, torch.Tensor | list | tuple):
+    if not isinstance(parts, (torch.Tensor, list, tuple)):
         raise TypeError(f"{name} must be a list of tensors or a stacked tensor, got {type(parts).__name__}")
     if isinstance(parts, torch.Tensor):
-        check_tensor(name, parts)
+        check_tensor(name, parts, differentiable=True)
         stacks = [parts]
     else:
         for index, part in enumerate(parts):
-            check_tensor(f"{name}[{index}]", part)
+            check_tensor(f"{name}[{index}]", part, differentiable=True)
             if (found := (part.shape, part.dtype, part.device)) != (
                 first := (parts[0].shape, parts[0].dtype, parts[0].device)
             ):
@@ -63,7 +83,7 @@ def _as_stacks(name: str, parts: Any) -> list[torch.Tensor]:
     return stacks
 
 
-def _check_fit(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> None:
+def check_fit(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> None:
     out, lse = outs[0], lses[0]
     if out.ndim not in (4, 5) or out.shape[-1] == 0 or max(out.shape) > MAX_LENGTH:
         raise ValueError(

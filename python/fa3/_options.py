@@ -84,12 +84,16 @@ def check_options(
     return Options(causal, window, softcap, sinks, mask, traced, ragged, paged)
 
 
+def check_window_type(window_size: Any) -> None:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2 or not all(map(is_integer, window_size)):
+        raise TypeError(f"window_size must be two integers, (left, right), got {window_size!r}")
+
+
 def _check_window(
     window_size: Any, causal: bool, lengths: tuple[int | None, ...]
 ) -> tuple[bool, tuple[int, int] | None]:
     """A bound that hides nothing is dropped, so that the simpler kernel runs."""
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2 or not all(map(is_integer, window_size)):
-        raise TypeError(f"window_size must be two integers, (left, right), got {window_size!r}")
+    check_window_type(window_size)
     if min(window_size) < -1:
         raise ValueError(f"window_size is {tuple(window_size)}, but each bound must be at least 0, or -1 for none")
     left, right = (

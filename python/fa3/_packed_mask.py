@@ -6,7 +6,7 @@ import einops
 import torch
 
 from ._checks import MAX_LENGTH, check_device, check_tensor
-from ._kernels.common import ceil_div, untraced
+from ._kernels.common import ceil_div
 from ._kernels.pack_mask import BAND_ROWS, GROUP_KEYS, run_pack_mask
 
 # The order in which four lanes hold a row of scores; see csrc/cutlass_kernels/pack_mask.cuh.
@@ -19,20 +19,13 @@ class PackedMask:
     """What `pack_mask` returns and `forward` takes as `mask`. `shape` and `device` are those of the boolean mask."""
 
     __slots__ = ("_bits", "_cells", "device", "shape")
+    _bits: torch.Tensor
+    _cells: torch.Tensor
 
     def __init__(self, mask: torch.Tensor) -> None:
         self.shape, self.device = mask.shape, mask.device
         mask = _without_repeats(mask[(None,) * (4 - mask.ndim)])
-        batch, heads, rows, keys = mask.shape
-        groups = ceil_div(keys, GROUP_KEYS)
-        self._bits = mask.new_empty((batch, heads, rows, groups, GROUP_KEYS // 8), dtype=torch.uint8)
-        self._cells = mask.new_empty((batch, heads, ceil_div(rows, BAND_ROWS), groups), dtype=torch.uint8)
-        if mask.numel() == 0:
-            return
-        if mask.is_cuda:
-            run_pack_mask(mask, self._bits, self._cells)
-        else:  # the CPU skips no blocks, so it needs no summary
-            _pack_on_cpu(mask, self._bits)
+        self._bits, self._cells = (_pack_operator if torch.compiler.is_compiling() else _pack)(mask)
 
     def __repr__(self) -> str:
         return f"PackedMask(shape={tuple(self.shape)}, device='{self.device}')"
@@ -43,12 +36,35 @@ def pack_mask(mask: torch.Tensor) -> PackedMask:
 
     `forward` does this on every call that is given a boolean mask. Do it yourself when one mask serves several calls.
     """
-    return untraced(_pack)(mask)
-
-
-def _pack(mask: torch.Tensor) -> PackedMask:
     check_boolean_mask(mask)
     return PackedMask(mask)
+
+
+def restore_mask(bits: torch.Tensor, cells: torch.Tensor, shape: list[int]) -> PackedMask:
+    mask = object.__new__(PackedMask)
+    mask._bits, mask._cells, mask.shape, mask.device = bits, cells, torch.Size(shape), bits.device
+    return mask
+
+
+def _empty_packed(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    batch, heads, rows, keys = mask.shape
+    groups = ceil_div(keys, GROUP_KEYS)
+    bits = mask.new_empty((batch, heads, rows, groups, GROUP_KEYS // 8), dtype=torch.uint8)
+    return bits, mask.new_empty((batch, heads, ceil_div(rows, BAND_ROWS), groups), dtype=torch.uint8)
+
+
+def _pack(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    bits, cells = _empty_packed(mask)
+    if mask.numel() and mask.is_cuda:
+        run_pack_mask(mask, bits, cells)
+    elif mask.numel():
+        _pack_on_cpu(mask, bits)
+        cells.zero_()  # the CPU skips no blocks, so it needs no summary
+    return bits, cells
+
+
+_pack_operator = torch.library.custom_op("fa3::pack_mask", _pack, mutates_args=())
+_pack_operator.register_fake(_empty_packed)
 
 
 def check_boolean_mask(mask: Any) -> None:

@@ -4,7 +4,7 @@ import einops
 import torch
 
 from ._checks import check_device, check_shape, check_tensor
-from ._kernels.common import FP8, untraced
+from ._kernels.common import FP8
 from ._kernels.transpose import new_transposed, run_transpose
 
 # Within each 16, keys are stored in the order 0 1 8 9 2 3 10 11 ...; see csrc/cutlass_kernels/transpose_v.cuh.
@@ -18,9 +18,8 @@ class TransposedV:
 
     __slots__ = ("_data", "device", "dtype", "shape")
 
-    def __init__(self, shape: torch.Size, device: torch.device) -> None:
-        self._data = new_transposed(shape, device)
-        self.shape, self.dtype, self.device = shape, FP8, device
+    def __init__(self, data: torch.Tensor, shape: torch.Size) -> None:
+        self._data, self.shape, self.dtype, self.device = data, shape, FP8, data.device
 
     def __repr__(self) -> str:
         return f"TransposedV(shape={tuple(self.shape)}, device='{self.device}')"
@@ -31,29 +30,27 @@ def transpose_v(v: torch.Tensor) -> TransposedV:
 
     `forward` does this on every call that is given a plain FP8 V. Do it yourself when one V serves several calls.
     """
-    return untraced(_transpose_v)(v)
-
-
-def _transpose_v(v: torch.Tensor) -> TransposedV:
     check_tensor("v", v)
     check_shape("v", v.shape)
     if v.dtype != FP8:
         raise TypeError(f"v has dtype {v.dtype}, but only {FP8} is transposed; pass a 16-bit V to forward as it is")
     check_device("v", v.device)
-    return transpose_checked(v)
+    return TransposedV((_transpose_operator if torch.compiler.is_compiling() else _transpose)(v), v.shape)
 
 
-def transpose_checked(v: torch.Tensor) -> TransposedV:
-    result = TransposedV(v.shape, v.device)
-    if v.numel() == 0:
-        return result
-    if v.is_cuda:
-        run_transpose(v, result._data)
-    else:
-        channels, keys = result._data.shape[2:]
+def _transpose(v: torch.Tensor) -> torch.Tensor:
+    data = new_transposed(v.shape, v.device)
+    if v.numel() and v.is_cuda:
+        run_transpose(v, data)
+    elif v.numel():
+        channels, keys = data.shape[2:]
         padded = torch.nn.functional.pad(v.view(torch.uint8), (0, channels - v.shape[3], 0, 0, 0, keys - v.shape[1]))
-        result._data.view(torch.uint8).copy_(einops.rearrange(padded, f"{_PLAIN} -> {_STORED}", **_RUN))
-    return result
+        data.view(torch.uint8).copy_(einops.rearrange(padded, f"{_PLAIN} -> {_STORED}", **_RUN))
+    return data
+
+
+_transpose_operator = torch.library.custom_op("fa3::transpose_v", _transpose, mutates_args=())
+_transpose_operator.register_fake(lambda v: new_transposed(v.shape, v.device))
 
 
 def restore_v(v: TransposedV) -> torch.Tensor:

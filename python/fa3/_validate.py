@@ -102,9 +102,10 @@ def check_paged_inputs(
     return Problem(*sizes, q.dtype, k_cache.dtype, output_dtype(q.dtype), 0 in sizes)
 
 
-def check_modes(dtype: torch.dtype, fp8: Any, fast_softmax: Any, return_lse: Any) -> None:
+def check_modes(dtype: torch.dtype, fp8: Any, fast_softmax: Any, deterministic: Any, return_lse: Any) -> None:
     check_flag("fp8", fp8)
     check_flag("fast_softmax", fast_softmax)
+    check_flag("deterministic", deterministic)
     check_flag("return_lse", return_lse)
     if fast_softmax and not fp8 and dtype != FP8:
         raise ValueError(f"fast_softmax=True needs {FP8} inputs or fp8=True, but the inputs are {dtype}")

@@ -46,6 +46,17 @@ class FeatureInputs(NamedTuple):
     mask: MaskBits | None
     captured: tuple[torch.Tensor, ...]
 
+    def pass_shared(self, params: Any) -> None:
+        """What the forward and the backward pass both read."""
+        params.softcap, (params.window_left, params.window_right) = self.softcap, self.window
+        if self.ragged:
+            params.q_lengths.offsets = self.ragged.q_offsets.data_ptr()
+            params.k_lengths.offsets = self.ragged.k_offsets.data_ptr()
+        if self.mask is not None:
+            params.mask = self.mask
+        for index, tensor in enumerate(self.captured):
+            setattr(params, f"captured{index}", Captured.of(tensor))
+
 
 class Chain(NamedTuple):
     """Launches that share their parameters. `scratch_bytes` holds the tile queue, and after it the workspace."""
@@ -99,15 +110,8 @@ def pass_descales(params: Any, scales: Scales) -> None:
 
 def pass_features(params: Any, inputs: FeatureInputs, q: torch.Tensor, out: torch.Tensor) -> None:
     params.q_rows, params.out_rows = Rows.of(q), Rows.of(out)
-    params.softcap, (params.window_left, params.window_right) = inputs.softcap, inputs.window
     params.sinks = None if inputs.sinks is None else inputs.sinks.data_ptr()
-    if inputs.ragged:
-        params.q_lengths.offsets = inputs.ragged.q_offsets.data_ptr()
-        params.k_lengths.offsets = inputs.ragged.k_offsets.data_ptr()
+    inputs.pass_shared(params)
     if inputs.paged:
         params.k_lengths.offsets = inputs.paged.lengths.data_ptr()
         params.pages.table, params.pages.row_stride = inputs.paged.table.data_ptr(), inputs.paged.table.stride(0)
-    if inputs.mask is not None:
-        params.mask = inputs.mask
-    for index, tensor in enumerate(inputs.captured):
-        setattr(params, f"captured{index}", Captured.of(tensor))

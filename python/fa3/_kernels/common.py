@@ -36,11 +36,6 @@ def output_dtype(input_dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if input_dtype == FP8 else input_dtype
 
 
-def untraced(function: Function) -> Function:
-    """torch.compile cannot trace a launch, so there the function runs between the compiled graphs."""
-    return cast(Function, torch.compiler.disable(function)) if torch.compiler.is_compiling() else function
-
-
 def cache_per_thread(function: Function) -> Function:
     """Launches are patched in place before each use, so threads must not share them."""
     local = threading.local()

@@ -81,7 +81,7 @@ def _is_heavy(steps: tuple[Step, ...]) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def write_hook(steps: tuple[Step, ...]) -> Hook:
+def write_hook(steps: tuple[Step, ...], name: str = "UserScoreMod") -> Hook:
     columns, lines = _Columns(), []
     for number, step in enumerate(steps):
         lines.append(
@@ -89,7 +89,7 @@ def write_hook(steps: tuple[Step, ...]) -> Hook:
         )
         columns.follow(number, step)
     source = (
-        "struct UserScoreMod {\n"
+        f"struct {name} {{\n"
         "  template <class Params>\n"
         "  static CUTE_DEVICE float apply(Params const& params, float score, int batch, int head, int query, int key,\n"
         "                                 int column) {\n"

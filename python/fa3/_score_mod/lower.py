@@ -25,7 +25,7 @@ _CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64}
 _CASTS |= dict.fromkeys(("float", "double", "half", "bfloat16"), torch.float32)
 
 
-class _Value(NamedTuple):
+class Value(NamedTuple):
     step: int
     kind: torch.dtype
 
@@ -44,18 +44,18 @@ def _unsupported(what: str) -> NotImplementedError:
     )
 
 
-class _Lowering:
+class Lowering:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.steps = [Step("input", input_kind(name), (), name) for name in INPUTS]
         self.tensors: list[torch.Tensor] = []
 
-    def emit(self, op: str, kind: torch.dtype, *operands: _Value, detail: Any = None) -> _Value:
+    def emit(self, op: str, kind: torch.dtype, *operands: Value, detail: Any = None) -> Value:
         self.steps.append(Step(op, kind, tuple(operand.step for operand in operands), detail))
-        return _Value(len(self.steps) - 1, kind)
+        return Value(len(self.steps) - 1, kind)
 
-    def scalar(self, value: Any) -> _Value:
-        if isinstance(value, _Value):
+    def scalar(self, value: Any) -> Value:
+        if isinstance(value, Value):
             return value
         if isinstance(value, _Indexed):
             return self.load(value)
@@ -66,16 +66,16 @@ class _Lowering:
             return self.emit("constant", kind, detail=repr(int(value)))
         raise _unsupported(f"{value!r} as a number")
 
-    def cast(self, value: Any, kind: torch.dtype) -> _Value:
+    def cast(self, value: Any, kind: torch.dtype) -> Value:
         scalar = self.scalar(value)
         return scalar if scalar.kind == kind else self.emit("cast", kind, scalar)
 
-    def promote(self, values: tuple[Any, ...], least: torch.dtype) -> list[_Value]:
+    def promote(self, values: tuple[Any, ...], least: torch.dtype) -> list[Value]:
         scalars = [self.scalar(value) for value in values]
         kind = max(least, *(scalar.kind for scalar in scalars), key=KINDS.index)
         return [self.cast(scalar, kind) for scalar in scalars]
 
-    def load(self, indexed: _Indexed) -> _Value:
+    def load(self, indexed: _Indexed) -> Value:
         tensor, indices = indexed
         if not indices and tensor.numel() == 1:
             tensor = tensor.reshape(()) if tensor.ndim else tensor
@@ -99,7 +99,7 @@ class _Lowering:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
-    def operate(self, name: str, *values: Any) -> _Value:
+    def operate(self, name: str, *values: Any) -> Value:
         rule = OPERATIONS[name].rule
         if rule is Rule.TRUTHS:
             return self.emit(name, torch.bool, *(self.cast(value, torch.bool) for value in values))
@@ -116,7 +116,7 @@ class _Lowering:
         name = _ALIASES.get(name, name)
         if name == "where" and is_method and len(args) > 1:
             args = (args[1], args[0], *args[2:])
-        if composite := getattr(_Lowering, f"call_{name}", None):
+        if composite := getattr(Lowering, f"call_{name}", None):
             if _accepts(composite, 1 + len(args), tuple(kwargs)):
                 return composite(self, *args, **kwargs)
         elif name in _CASTS and len(args) == 1 and not kwargs:
@@ -141,16 +141,16 @@ class _Lowering:
             raise _unsupported(f"`.{name}`")
         return self.scalar(source).kind if name == "dtype" else self.device
 
-    def call_to(self, value: Any, dtype: Any = None, device: Any = None) -> _Value:
+    def call_to(self, value: Any, dtype: Any = None, device: Any = None) -> Value:
         if dtype is None or isinstance(dtype, torch.device | str):
             return self.scalar(value)
         return self.cast(value, kind_of(dtype) if isinstance(dtype, torch.dtype) else self.scalar(dtype).kind)
 
-    def call_where(self, condition: Any, input: Any, other: Any) -> _Value:
+    def call_where(self, condition: Any, input: Any, other: Any) -> Value:
         choices = self.promote((input, other), torch.bool)
         return self.emit("where", choices[0].kind, self.cast(condition, torch.bool), *choices)
 
-    def call_masked_fill(self, input: Any, mask: Any, value: Any) -> _Value:
+    def call_masked_fill(self, input: Any, mask: Any, value: Any) -> Value:
         return self.call_where(mask, self.call_to(value, input), input)
 
     def call_clamp(self, input: Any, min: Any = None, max: Any = None) -> Any:
@@ -163,23 +163,23 @@ class _Lowering:
     def call_clamp_max(self, input: Any, max: Any) -> Any:
         return self.call_clamp(input, max=max)
 
-    def call_relu(self, input: Any, inplace: bool = False) -> _Value:
+    def call_relu(self, input: Any, inplace: bool = False) -> Value:
         if inplace:
             raise _unsupported("`relu` in place")
         return self.operate("maximum", input, 0)
 
-    def call_square(self, input: Any) -> _Value:
+    def call_square(self, input: Any) -> Value:
         return self.call_pow(input, 2)
 
     def call_pos(self, input: Any) -> Any:
         return input
 
-    def call_div(self, input: Any, other: Any, *, rounding_mode: str | None = None) -> _Value:
+    def call_div(self, input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
         if rounding_mode not in (None, "floor"):
             raise _unsupported(f"`div` with rounding_mode={rounding_mode!r}")
         return self.operate("floor_divide" if rounding_mode else "div", input, other)
 
-    def call_pow(self, input: Any, exponent: Any) -> _Value:
+    def call_pow(self, input: Any, exponent: Any) -> Value:
         if not isinstance(exponent, int | float) or exponent not in range(1, _LARGEST_UNROLLED_POWER + 1):
             return self.operate("pow", input, exponent)
         result = base = self.promote((input, exponent), torch.int32)[0]
@@ -187,13 +187,13 @@ class _Lowering:
             result = self.operate("mul", result, base)
         return result
 
-    def call_full_like(self, input: Any, fill_value: Any, *, dtype: Any = None) -> _Value:
+    def call_full_like(self, input: Any, fill_value: Any, *, dtype: Any = None) -> Value:
         return self.call_to(fill_value, input if dtype is None else dtype)
 
-    def call_zeros_like(self, input: Any, *, dtype: Any = None) -> _Value:
+    def call_zeros_like(self, input: Any, *, dtype: Any = None) -> Value:
         return self.call_full_like(input, 0, dtype=dtype)
 
-    def call_ones_like(self, input: Any, *, dtype: Any = None) -> _Value:
+    def call_ones_like(self, input: Any, *, dtype: Any = None) -> Value:
         return self.call_full_like(input, 1, dtype=dtype)
 
 
@@ -224,11 +224,11 @@ def _check_captured(tensor: torch.Tensor, device: torch.device) -> None:
 
 
 def lower(graph: fx.Graph, captured: dict[fx.Node, torch.Tensor], result: Any, device: torch.device) -> Traced:
-    lowering = _Lowering(device)
+    lowering = Lowering(device)
     values: dict[fx.Node, Any] = {node: _Indexed(tensor, ()) for node, tensor in captured.items()}
     for index, node in enumerate(graph.nodes):
         if index < len(INPUTS):
-            values[node] = _Value(index, lowering.steps[index].kind)
+            values[node] = Value(index, lowering.steps[index].kind)
         elif node not in captured:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             spelling = node.target if isinstance(node.target, str) else node.target.__name__

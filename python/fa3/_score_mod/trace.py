@@ -10,6 +10,7 @@ from torch import fx
 from torch.fx.proxy import GraphAppendingTracer, TraceError
 
 from .lower import lower
+from .record import Recorded, replay
 from .steps import INPUTS, Traced, input_kind
 
 ScoreMod = Callable[..., Any]
@@ -36,6 +37,8 @@ class _Tracer(GraphAppendingTracer):
 
 def trace(score_mod: Any, device: torch.device) -> Traced:
     """A function can come to read other tensors or numbers, so nothing about it is remembered."""
+    if isinstance(score_mod, Recorded):
+        return replay(score_mod, device)
     if not callable(score_mod):
         raise TypeError(f"score_mod must be a function of {INPUTS}, got {type(score_mod).__name__}")
     tracer = _Tracer()

@@ -1,85 +1,38 @@
-"""The forward pass over a paged cache."""
+"""A call over a paged cache as it runs, outside torch.compile."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ._attend import attend, gather_scales
 from ._checks import MAX_LENGTH, check_flag, is_integer, reads_values
-from ._kernels.common import untraced
 from ._kernels.parts import ANY_PARTS
 from ._kernels.rows import Paged, Ragged
-from ._options import NO_WINDOW, Options, check_options
-from ._packed_mask import PackedMask
+from ._options import Options, check_options
 from ._paged_cache import check_cache, check_pages
 from ._ragged import check_lengths, check_longest, check_offset_tensor, check_offset_values, mask_extent
-from ._score_mod.trace import ScoreMod
 from ._validate import Descale, check_out, check_paged_inputs
 
 
-def forward_paged(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    page_table: torch.Tensor,
-    cache_seqlens: torch.Tensor,
-    *,
-    cu_seqlens_q: torch.Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
-    causal: bool = False,
-    softmax_scale: float | None = None,
-    window_size: tuple[int, int] = NO_WINDOW,
-    softcap: float = 0.0,
-    sinks: torch.Tensor | None = None,
-    mask: torch.Tensor | PackedMask | None = None,
-    score_mod: ScoreMod | None = None,
-    q_descale: Descale = None,
-    k_descale: Descale = None,
-    v_descale: Descale = None,
-    return_lse: bool = False,
-    out: torch.Tensor | None = None,
-) -> Any:
-    """Attention of each request's queries over its keys in a paged cache. Lengths and pages are read on the device.
+class PagedCall(NamedTuple):
+    """The arguments besides Q, the cache and `out`, not yet checked."""
 
-    Args:
-        q: `(batch, seq_q, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`. In the cache's dtype; or for an
-            FP8 cache in BF16, FP16 or e4m3.
-        k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2.
-        page_table: int32 `(batch, max_pages)`.
-        cache_seqlens: int32 `(batch,)`: each request's keys, those of the queries included.
-        cu_seqlens_q: int32 `(batch + 1,)` offsets of the requests' queries.
-        max_seqlen_q: an optional bound on their number. A small one saves launching the prefill kernel.
-        num_splits: the most parts that a request's keys are split into; 0 is as many as pay.
-        batch_invariant: make each request's bits independent of the rest of the batch, by never splitting.
-
-    The other arguments are `forward`'s. `mask` and `score_mod` count keys from the request's first, and queries from
-    its first in this call. The LSE is `(batch, heads, seq_q)`, or `(heads, tokens)` with `cu_seqlens_q`.
-    """
-    options, descales = (causal, window_size, softcap, sinks, mask, score_mod), (q_descale, k_descale, v_descale)
-    cache, splitting = (k_cache, v_cache, page_table, cache_seqlens), (num_splits, batch_invariant)
-    return untraced(_forward_paged)(
-        q, cache, cu_seqlens_q, max_seqlen_q, splitting, options, softmax_scale, descales, return_lse, out
-    )
+    offsets: torch.Tensor | None
+    longest: int | None
+    num_splits: int
+    batch_invariant: bool
+    options: tuple[Any, ...]  # as in a Call
+    softmax_scale: float | None
+    descales: tuple[Descale, Descale, Descale]
+    return_lse: bool
 
 
-def _forward_paged(
-    q: torch.Tensor,
-    cache: tuple[torch.Tensor, ...],
-    offsets: torch.Tensor | None,
-    longest: int | None,
-    splitting: tuple[int, bool],
-    options: tuple[Any, ...],
-    softmax_scale: float | None,
-    descales: tuple[Descale, Descale, Descale],
-    return_lse: bool,
-    out: torch.Tensor | None,
-) -> Any:
+def run_paged_call(q: torch.Tensor, cache: tuple[torch.Tensor, ...], out: torch.Tensor | None, call: PagedCall) -> Any:
+    offsets, longest, num_splits, batch_invariant, options, softmax_scale, descales, return_lse = call
     check_cache(*cache)
     k_cache, v_cache, table, lengths = cache
-    batch, most_parts = table.shape[0], _check_splitting(*splitting)
+    batch, most_parts = table.shape[0], check_splitting(num_splits, batch_invariant)
     problem = check_paged_inputs(q, k_cache, v_cache, table, offsets is not None)
     check_flag("return_lse", return_lse)
     check_longest("max_seqlen_q", longest)
@@ -89,7 +42,7 @@ def _forward_paged(
     ragged = None
     if offsets is not None:
         check_offset_tensor("cu_seqlens_q", offsets, q, "q", batch)
-        hint = problem.queries if longest is None or splitting[1] else longest
+        hint = problem.queries if longest is None or batch_invariant else longest
         ragged = Ragged(offsets.contiguous(), paged.lengths, hint, problem.keys)
     scales = gather_scales(softmax_scale, problem, descales, k_cache, batch)
     if out is not None:
@@ -107,7 +60,7 @@ def _forward_paged(
     return out if lse is None else (out, lse[0])
 
 
-def _check_splitting(num_splits: Any, batch_invariant: Any) -> int:
+def check_splitting(num_splits: Any, batch_invariant: Any) -> int:
     check_flag("batch_invariant", batch_invariant)
     if not is_integer(num_splits):
         raise TypeError(f"num_splits must be an integer, got {type(num_splits).__name__}")

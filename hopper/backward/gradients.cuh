@@ -1,0 +1,127 @@
+// From transposed scores and the gradients of their weights, to the weights and the gradients of the scores.
+#pragma once
+
+#include "csrc/cutlass_kernels/wgmma.cuh"
+#include "hopper/backward/traits.cuh"
+#include "hopper/score.cuh"
+#include "hopper/user_mask.cuh"
+
+namespace fa3 {
+
+// Bit 0 tells whether a row sees the key, and bit 2 whether it sees the eighth after it.
+template <class Packed>
+CUTE_DEVICE uint32_t bits_from_key(Packed const& mask, int batch, RowPlace row, uint32_t key) {
+  return UserMask<128, Packed>{mask}.words(batch, row, key)[key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2);
+}
+
+struct Sloped {
+  float value, slope;
+};
+
+// As transform_row, for one score that has its factor already.
+template <class Traits, class Params>
+CUTE_DEVICE Sloped transform_with_slope(Params const& params, float score, int batch, RowPlace row, int key) {
+  float slope = 1.f;
+  if constexpr (Traits::kSoftcap) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(score));
+    slope = fmaf(-score, score, 1.f);
+  }
+  if constexpr (Traits::kHasScoreMod) {
+    if (Traits::kSoftcap) score *= params.softcap;
+    slope *= Traits::ScoreSlope::apply(params, score, batch, row.head, row.token, key, 0);
+    score = Traits::ScoreMod::apply(params, score, batch, row.head, row.token, key, 0);
+  }
+  return {score, slope};
+}
+
+// The score gradients lack the softmax scale, which dQ and dK get at the end.
+template <class Traits, class Params>
+struct ScoreGradients {
+  using Block = Accumulator<Traits::kQueries>;
+  using Stats = QueryStats<Traits::kQueries>;
+  static constexpr int kColumns = Traits::kQueries / 4;
+
+  Operand<Traits::kQueries / 16> weights, gradients;
+
+  // `first_key` is this warp's, counted in the tile. Both multiplies are still running.
+  CUTE_DEVICE void compute(Params const& params, Visit const& visit, int first_key, Stats const& stats, Block& scores,
+                           Block& dweights) {
+    warpgroup_wait<Traits::kTransforms ? 0 : 1>();
+    fence_registers(scores);
+    if (Traits::kTransforms) fence_registers(dweights);
+    to_exponents(params, visit, first_key, stats, scores, dweights);
+    if (any_lane(visit.partial)) mask(params, visit, first_key, scores);
+    CUTE_UNROLL
+    for (int i = 0; i < size(scores); ++i) scores.data()[i] = exp2_approx(scores.data()[i]);
+    fence_registers(scores);
+    warpgroup_wait<0>();
+    fence_registers(dweights);
+    CUTE_UNROLL
+    for (int nth = 0; nth < kColumns / 4; ++nth) {
+      float4 const delta = Stats::own(stats.delta, nth);
+      CUTE_UNROLL
+      for (int word = 0; word < 4; ++word) {
+        float weight[2], gradient[2];
+        CUTE_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          int const r = word % 2, within = word / 2 * 2 + i, c = 4 * nth + within;
+          weight[i] = scores(r, c);
+          // A hook's slope may be anything where its score is hidden.
+          gradient[i] = !Traits::kTransforms                       ? weight[i] * (dweights(r, c) - (&delta.x)[within])
+                        : Traits::kHasScoreMod && weight[i] == 0.f ? 0.f
+                                                                   : weight[i] * dweights(r, c);
+        }
+        weights(word, nth) = pack_pair<typename Traits::Element>(weight[0], weight[1]);
+        gradients(word, nth) = pack_pair<typename Traits::Element>(gradient[0], gradient[1]);
+      }
+    }
+  }
+
+ private:
+  static CUTE_DEVICE int query_of(Visit const& visit, int c) {
+    return visit.query + threadIdx.x % 4 * 2 + c / 2 * 8 + c % 2;
+  }
+
+  // With a transform, `dweights` also loses its delta here, and is multiplied by the slope.
+  static CUTE_DEVICE void to_exponents(Params const& params, Visit const& visit, int first_key, Stats const& stats,
+                                       Block& scores, Block& dweights) {
+    CUTE_UNROLL
+    for (int nth = 0; nth < kColumns / 4; ++nth) {
+      float4 const lse = Stats::own(stats.lse, nth), delta = Stats::own(stats.delta, nth);
+      CUTE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        int const r = i % 2, c = 4 * nth + i / 2;
+        if constexpr (Traits::kTransforms) {
+          ScoreScale const scale = ScoreScale::of<Traits>(params.score_scale, params.softcap);
+          int const key = visit.key + first_key + 8 * r + threadIdx.x % 32 / 4;
+          Sloped const logit = transform_with_slope<Traits>(params, scores(r, c) * scale.factor, visit.batch,
+                                                            {query_of(visit, c), visit.head}, key);
+          scores(r, c) = fmaf(logit.value, scale.gain, -(&lse.x)[i / 2]);
+          dweights(r, c) = (dweights(r, c) - (&delta.x)[i / 2]) * logit.slope;
+        } else {
+          scores(r, c) = fmaf(scores(r, c), params.score_gain, -(&lse.x)[i / 2]);
+        }
+      }
+    }
+  }
+
+  static CUTE_DEVICE void mask(Params const& params, Visit const& visit, int first_key, Block& exponents) {
+    int const key = visit.key + first_key + fragment_row(0);
+    uint32_t visible[2] = {~0u, ~0u};
+    if constexpr (Traits::kMasked) {
+      visible[0] = visible[1] = 0;
+      CUTE_UNROLL
+      for (int c = 0; c < kColumns; ++c) {
+        uint32_t const bits = bits_from_key(params.mask, visit.batch, {query_of(visit, c), visit.head}, key);
+        visible[0] |= (bits & 1) << c, visible[1] |= (bits >> 2 & 1) << c;
+      }
+    }
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      uint32_t const hidden = key + 8 * r < visit.sequence.keys ? ~visible[r] : ~0u;
+      Traits::mask_of(visit.sequence, params).apply(exponents, r, key + 8 * r, visit.query, hidden);
+    }
+  }
+};
+
+}  // namespace fa3

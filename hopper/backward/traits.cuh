@@ -1,0 +1,71 @@
+// Everything that follows from a backward variant: how the two consumers divide a tile, and shared memory.
+#pragma once
+
+#include "hopper/backward/layout.cuh"
+#include "hopper/mask.cuh"
+
+namespace fa3 {
+
+struct KeyPlace {
+  int batch, kv_head, key;
+  Sequence sequence;
+};
+
+// One block of one head's queries, met by a tile of keys. The producer works it out, and the consumers follow.
+struct Visit {
+  int batch, head, kv_head, query, key;
+  Sequence sequence;
+  uint32_t block;    // in the scratch memory
+  uint32_t turn;     // how many tiles must be past that block first, if the order is fixed
+  bool first, last;  // of its tile
+  bool partial;
+  bool ends_work;  // and is no visit
+};
+
+template <class Config>
+struct BackwardTraits : Config {
+  static constexpr int kDim = Config::kDim, kQueries = Config::kBlockQueries;  // kDim covers both head dims
+
+  // Each consumer has 64 keys. But where dK and dV would not fit its registers, both have the same keys, repeat each
+  // other's scores, and divide the channels.
+  static constexpr bool kSharesKeys = kDim > 128;
+  static constexpr int kKeys = kSharesKeys ? 64 : 128, kOwnChannels = kSharesKeys ? kDim / 2 : kDim;
+  static constexpr int kOwnChunks = kQueries / 64 * (kDim / 64) / 2;
+
+  // dQ needs the score gradients of all the keys. It trails by one visit, so that neither consumer waits for the other.
+  static constexpr int kLag = kSharesKeys ? 0 : 1;
+
+  static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+  static constexpr bool kFp8 = false, kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
+  static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
+
+  // With queries and keys swapped, and so left and right, a mask tells which queries see a key.
+  using QueryMask = Mask<false, true, kQueries>;
+
+  template <class Params>
+  static CUTE_DEVICE QueryMask mask_of(Sequence sequence, Params const& params) {
+    return {{sequence.keys, sequence.queries}, params.window_right, params.window_left};
+  }
+
+  using KeyTile = SharedTile<kKeys, 2 * kDim>;
+  using QueryTile = SharedTile<kQueries, 2 * kDim>;
+  using GradientTile = SharedTile<kKeys, 2 * kQueries>;
+  using StageRing = Ring<Config::kStages>;
+  using LaggedRing = Ring<1 + kLag>;
+
+  struct Shared {
+    KeyTile k[1 + kLag], v;
+    QueryTile q[Config::kStages], dout[Config::kStages];
+    GradientTile ds[2];  // taken in turn; or with kSharesKeys, one for each consumer
+    conditional_t<Config::kStagesDq, DqSlice[8], char[16]> dq;
+    alignas(16) QueryStats<kQueries> stats[Config::kStages];
+    Visit visits[8];  // they outlive their stages
+    KeyPlace place;
+    StageRing stage_ring;
+    LaggedRing k_ring, ds_ring[2 - kLag];
+    Ring<1> v_ring;
+  };
+  static_assert(sizeof(Shared) == Config::kSharedBytes);
+};
+
+}  // namespace fa3

@@ -1,0 +1,6 @@
+"""Attention over a sequence or a cache that is sharded across the ranks of a torch.distributed group."""
+
+from ._ring import ring_attention, zigzag_indices
+from ._states import all_reduce_states
+
+__all__ = ["all_reduce_states", "ring_attention", "zigzag_indices"]

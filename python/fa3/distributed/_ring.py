@@ -1,0 +1,118 @@
+"""Ring attention: K and V go from rank to rank, each on its way while the one before is used."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._calls import Call, check_call, differentiate_call, run_call
+from .._checks import check_flag, check_tensor, is_integer
+from .._forward import autocast_inputs
+from .._kernels.common import FP8
+from .._merge import merge_states
+from .._options import NO_WINDOW
+from ._group import check_group, check_ranks_agree, pass_on
+
+_ALL = slice(None)
+
+
+def zigzag_indices(length: int, group: Any = None, *, rank: int | None = None) -> torch.Tensor:
+    """The positions that a rank, by default this one, holds for causal `ring_attention`.
+
+    Of 2 * size equal chunks, rank r has the r-th from the start and then the r-th from the end, so all have equal work.
+    """
+    group = check_group(group)
+    size, rank = group.size(), group.rank() if rank is None else rank
+    if not is_integer(length) or length < 0 or length % (2 * size):
+        raise ValueError(f"length must be a multiple of twice the group's size, {2 * size}, got {length!r}")
+    if not is_integer(rank) or not 0 <= rank < size:
+        raise ValueError(f"rank must be from 0 to {size - 1}, got {rank!r}")
+    return torch.arange(length).view(2 * size, length // (2 * size))[[rank, -1 - rank]].flatten()
+
+
+def ring_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    group: Any = None,
+    *,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """`forward` on a sequence whose tokens are sharded over a process group, with gradients.
+
+    Args:
+        q, k, v: this rank's `(batch, seq, heads, dim)` shards, in BF16 or FP16, of the same shapes on every rank.
+        group: by default the world.
+        causal: the shards must then be those of `zigzag_indices`.
+
+    Returns:
+        The output, and with `return_lse` the LSE, of this rank's queries.
+    """
+    q, k, v = autocast_inputs(q, k, v)
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, tensor, differentiable=True)
+    check_flag("return_lse", return_lse)
+    call = Call(
+        (causal, NO_WINDOW, softcap, None, None, None), softmax_scale, (None,) * 3, (False, False, deterministic, True)
+    )
+    check_call(q.detach(), k.detach(), v.detach(), None, call)
+    if q.dtype == FP8:
+        raise TypeError(f"q has dtype {q.dtype}, but ring_attention takes torch.bfloat16 or torch.float16")
+    if causal and (q.shape[1] != k.shape[1] or q.shape[1] % 2):
+        raise ValueError(f"q has {q.shape[1]} tokens and k {k.shape[1]}, but causal shards must have one even length")
+    group = check_group(group)
+    check_ranks_agree(group, q, k=(tuple(k.shape), k.dtype), v=tuple(v.shape), causal=causal)
+    out, lse = _RingAttention.apply(q, k, v, group, call)
+    return (out, lse) if return_lse else out
+
+
+def _steps(
+    k: torch.Tensor, v: torch.Tensor, group: Any, call: Call
+) -> Iterator[tuple[slice, slice, list[torch.Tensor], Call]]:
+    """For each rank's K and V in turn: the rows that see them, the keys that those see, those keys, and the call."""
+    shard, half, (causal, *options) = [k, v], k.shape[1] // 2, call.options
+    for step in range(group.size()):
+        arrival = pass_on(shard, group) if step + 1 < group.size() else None
+        rows = keys = _ALL
+        if causal and step > group.rank():  # a later rank's chunks lie between this one's
+            rows = slice(half, None)
+        elif causal and step > 0:
+            keys = slice(half)
+        yield rows, keys, [x[:, keys] for x in shard], call._replace(options=(causal and step == 0, *options))
+        shard = arrival() if arrival else shard
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Any, call: Call) -> Any:
+        for step, (rows, _, (keys, values), own_call) in enumerate(_steps(k, v, group, call)):
+            part, part_lse = run_call(q[:, rows], keys, values, None, own_call)
+            if step == 0:
+                out, lse = part.float(), part_lse
+            else:
+                out[:, rows], lse[..., rows] = merge_states([out[:, rows], part.float()], [lse[..., rows], part_lse])
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.group, ctx.call = group, call
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dout: torch.Tensor, dlse: torch.Tensor) -> Any:
+        q, k, v, out, lse = ctx.saved_tensors
+        dq, arrival = torch.zeros_like(q, dtype=torch.float32), None
+        for rows, keys, shard, call in _steps(k, v, ctx.group, ctx.call):
+            tensors = (q[:, rows], *shard, dout[:, rows], out[:, rows])
+            own_dq, *own, _ = differentiate_call(tensors, lse[..., rows], dlse[..., rows], call)
+            dq[:, rows] += own_dq
+            # The sums of dK and dV follow their shard, and one more step brings them home.
+            sums = arrival() if arrival else [x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v)]
+            for total, part in zip(sums, own, strict=True):
+                total[:, keys] += part
+            arrival = pass_on(sums, ctx.group)
+        assert arrival is not None
+        return *(gradient.to(q.dtype) for gradient in (dq, *arrival())), None, None
