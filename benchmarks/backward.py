@@ -14,11 +14,10 @@ import fa3
 from .check import relative_error
 from .measure import has_hopper, reason_for, show_progress
 from .report import table, times
-from .shapes import Shape, usual_shape
+from .shapes import STANDARD_LENGTHS, Shape, usual_shape
 from .timing import Burst, race
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], torch.Tensor]
-_LENGTHS = (512, 1024, 2048, 4224, 8448, 16896)
 _TOLERANCE = 0.01
 
 
@@ -54,11 +53,14 @@ class Backward:
             q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in inputs]
             out = attend(q, k, v, causal)
 
-        def call() -> torch.Tensor:
-            self.gradients = torch.autograd.grad(out, leaves, dout, retain_graph=True)
-            return self.gradients[0]
+        # The call must not hold `self`: in a cycle, a graph could be collected during another's capture.
+        gradients: list[torch.Tensor] = []
 
-        self.burst = Burst(call, stream=stream)
+        def call() -> torch.Tensor:
+            gradients[:] = torch.autograd.grad(out, leaves, dout, retain_graph=True)
+            return gradients[0]
+
+        self.gradients, self.burst = gradients, Burst(call, stream=stream)
 
     def error(self, exact: list[torch.Tensor]) -> float:
         """The largest of the three. Infinite if any element is not finite."""
@@ -88,7 +90,7 @@ def measure(shape: Shape) -> dict[str, tuple[float, float]]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backward", description=__doc__)
     parser.add_argument("--head-dim", nargs="+", type=int, default=[128, 256])
-    parser.add_argument("--length", nargs="+", type=int, default=_LENGTHS)
+    parser.add_argument("--length", nargs="+", type=int, default=STANDARD_LENGTHS)
     options = parser.parse_args()
     if not has_hopper():
         parser.error("these measurements need a Hopper GPU")

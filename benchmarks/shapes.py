@@ -45,13 +45,15 @@ def usual_shape(length: int, head_dim: int, causal: bool) -> Shape:
     return Shape(max(round(16384 / length), 1), length, 2048 // head_dim, 2048 // head_dim, head_dim, causal)
 
 
+STANDARD_LENGTHS = (512, 1024, 2048, 4224, 8448, 16896)
+
+
 def _both_masks(*sizes: tuple[int, int, int, int, int]) -> list[Shape]:
     return [Shape(*size, causal) for causal in (False, True) for size in sizes]
 
 
 def _standard_lengths(head_dim: int) -> list[Shape]:
-    lengths = (512, 1024, 2048, 4224, 8448, 16896)
-    return [usual_shape(length, head_dim, causal) for causal in (False, True) for length in lengths]
+    return [usual_shape(length, head_dim, causal) for causal in (False, True) for length in STANDARD_LENGTHS]
 
 
 SUITES = {

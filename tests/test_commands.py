@@ -35,6 +35,10 @@ def test_precompile_covers_what_features_launch(monkeypatch):
     assert {"fp8 ragged masked decoding for head dim 192/128", "the merge of few split rows"} < titles
 
     programs.clear()
+    _main(["precompile", "--dtype", "fp16", "--head-dim", "96", "--features", "backward", "softcap"])
+    assert "the fp16 softcap backward pass for head dim 96" in {program.title for program in programs}
+
+    programs.clear()
     _main(["precompile", "--dtype", "bf16", "--head-dim", "64", "--features", "paged", "--cache-dtype", "e5m2"])
     kernels = {f"bf16 on e5m2 {kind} for head dim 64" for kind in ("paged decoding", "causal paged gathered attention")}
     assert kernels < {program.title for program in programs}

@@ -8,6 +8,7 @@ import torch
 from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
 from fa3._kernels.append import append_program
+from fa3._kernels.backward import choose_backward_variant
 from fa3._kernels.decode import choose_decode_variant
 from fa3._kernels.forward_params import forward_params
 from fa3._kernels.forward_variant import Features, choose_variant
@@ -75,7 +76,7 @@ PROGRAMS = [
     plan_program(ragged=True, paged=True),
     *(combine_program(BF16, forward_params(0), few_rows) for few_rows in (False, True)),
     *(choose_decode_variant(*mode).program for mode in DECODE_MODES),
-    choose_variant(BF16, 128, 128, PAGED._replace(ragged=True, gathered=True), storage=FP8).program,
+    choose_variant(BF16, 128, 128, PAGED._replace(gathered=True)).program,
     merge_program(BF16),
     append_program(BF16, FP8, True),
     append_program(FP16, FP16, False),
@@ -88,6 +89,14 @@ def test_compiles_cleanly(program):
     compiled = compile_source(program.source)
     assert compiled.cubin.startswith(b"\x7fELF") and " 0 bytes spill stores" in compiled.log
     assert compiled.slowdowns() == []
+
+
+@pytest.mark.parametrize("dim", HEAD_DIMS)
+def test_the_backward_pass_has_no_serialised_wgmma(dim):
+    variant = choose_backward_variant(BF16, dim, dim, Features(ragged=dim == 64), None, dim == 64)
+    assert all(compile_source(program.source).slowdowns() == [] for program in variant.passes)
+    # Its loading warp spills a little.
+    assert all("spill" in line for line in compile_source(variant.program.source).slowdowns())
 
 
 def test_local_memory_is_noticed():

@@ -13,46 +13,49 @@ template <class Traits, class Params>
 class BackwardConsumer {
  public:
   CUTE_DEVICE BackwardConsumer(Params const& params, typename Traits::Shared& shared, int group, int warp)
-      : params(params), shared(shared), group(group), warp(warp), gemms{group}, dq_sums{params, shared, group, warp} {}
+      : params(params),
+        shared(shared),
+        group(group),
+        warp(warp),
+        gemms{group},
+        staged_dq{params, shared},
+        direct_dq{params} {}
 
   CUTE_DEVICE void run() {
-    Turns const turns{group};
-    if (Traits::kTurns) turns.start();
     while (open_visit()) {
       ScoreGradients<Traits, Params> block;
       compute_gradients(block);
-      dq_sums.pass_turn();
-      // The very first visit has none before it. Its dQ is of whatever the buffers hold, and goes nowhere.
-      bool const has_dq = count >= Traits::kLag, keep = !any_lane(visit().first);
-      if (has_dq) ds_ring().wait(ds_at(count - Traits::kLag));
-      if (Traits::kTurns) turns.take();
-      Accumulator<64> dq;
-      issue_dq(dq, 0);
-      gemms.issue_sums(dv, block.weights, shared.dout[stage.stage], keep);
-      if constexpr (Traits::kOwnChunks == 2) {
-        if (Traits::kTurns) turns.pass();
-        finish_dq<1>(dq, 0, has_dq);
-        warpgroup_wait<0>();  // frees the weights' registers
-        issue_dq(dq, 1);
+      if constexpr (Traits::kSharesKeys) {
+        multiply_shared(block);
+      } else if constexpr (Traits::kAlternates) {
+        multiply_alternating(block);
+      } else {
+        multiply_halves(block);
       }
-      gemms.issue_sums(dk, block.gradients, shared.q[stage.stage], keep);
-      if (Traits::kTurns && Traits::kOwnChunks == 1) turns.pass();
-      finish_dq<3 - Traits::kOwnChunks>(dq, Traits::kOwnChunks - 1, has_dq);
       close_visit();
     }
-    if (Traits::kLag && count > 0) last_dq();
-    dq_sums.drain();
+    finish_work();
   }
 
  private:
   using Gemms = BackwardGemms<Traits>;
   using LaggedPosition = typename Traits::LaggedRing::Position;
 
+  CUTE_DEVICE void finish_work() {
+    if constexpr (Traits::kSharesKeys) {
+      direct_dq.pass_turn();
+    } else {
+      if (count > 0) trailing_dq();
+      if (!Traits::kAlternates || count % 2 == group) staged_dq.stop(count);
+    }
+  }
+
   CUTE_DEVICE bool open_visit() {
     shared.stage_ring.wait(stage);
     if (any_lane(visit().ends_work)) return false;
     if (any_lane(visit().first)) {
       shared.k_ring.wait(LaggedPosition::after(tiles));
+      gemms.hold_keys(shared.k[LaggedPosition::after(tiles).stage], own_key());
       shared.v_ring.wait(Cursor<1>::after(tiles));
     }
     return true;
@@ -60,9 +63,8 @@ class BackwardConsumer {
 
   CUTE_DEVICE void compute_gradients(ScoreGradients<Traits, Params>& block) {
     typename Gemms::Block scores, dweights;
-    gemms.template issue_block<Traits::kHeadDim>(scores, shared.k[LaggedPosition::after(tiles).stage],
-                                                 shared.q[stage.stage]);
-    gemms.template issue_block<Traits::kValueDim>(dweights, shared.v, shared.dout[stage.stage]);
+    gemms.issue_scores(scores, shared.k[LaggedPosition::after(tiles).stage], shared.q[stage.stage]);
+    gemms.issue_dweights(dweights, shared.v, shared.dout[stage.stage]);
     block.compute(params, visit(), own_key(), shared.stats[stage.stage], scores, dweights);
     release(shared.v_ring.empty[0], visit().last);
 
@@ -78,36 +80,102 @@ class BackwardConsumer {
     }
     tma_store_fence();
     __syncwarp();
-    reinterpret_cast<EmptyBarrier&>(full).arrive(0, lane == 0);
+    release(full);
   }
 
-  CUTE_DEVICE void issue_dq(Accumulator<64>& dq, int own_chunk) const {
-    using Layout = Scratch<Traits, Params>;
-    int const chunk = group * Traits::kOwnChunks + own_chunk;
-    gemms.issue_dq(dq, ds_tile(count - Traits::kLag), shared.k[LaggedPosition::after(dq_tiles).stage],
-                   Layout::chunk_row(chunk), Layout::chunk_channel(chunk));
+  CUTE_DEVICE void multiply_alternating(ScoreGradients<Traits, Params>& block) {
+    issue_dv(block);
+    issue_dk(block);
+    finish_sums();
+    if (count > 0) trailing_dq();
   }
 
-  template <int IssuedSince>
-  CUTE_DEVICE void finish_dq(Accumulator<64>& dq, int own_chunk, bool has_dq) {
-    warpgroup_wait<IssuedSince>();
-    fence_registers(dq);
-    if (!has_dq) return;
-    Visit const& source = shared.visits[(count - Traits::kLag) % 8];
-    if (own_chunk == Traits::kOwnChunks - 1) {
-      bool const last = any_lane(source.last);
-      release(ds_ring().empty[ds_at(count - Traits::kLag).stage]);
-      release(shared.k_ring.empty[LaggedPosition::after(dq_tiles).stage], last);
-      dq_tiles += last;
+  // This group's share of the dQ of the visit before.
+  CUTE_DEVICE void trailing_dq() {
+    if (Traits::kAlternates && count % 2 == group) return release_keys();
+    int const first_chunk = Traits::kAlternates ? 0 : group;
+    Accumulator<Traits::kAlternates ? 128 : 64> dq;
+    ds_ring().wait(ds_at(count - 1));
+    issue_dq(dq, first_chunk);
+    finish_dq<0>(dq);
+    release_dq_inputs();
+    staged_dq.stage(count - 1, dq, first_chunk, warp);
+  }
+
+  // The very first visit has none before it. Its dQ is of whatever the buffers hold, and goes nowhere.
+  CUTE_DEVICE void multiply_halves(ScoreGradients<Traits, Params>& block) {
+    Accumulator<64> dq;
+    if (count > 0) ds_ring().wait(ds_at(count - 1));
+    issue_dq(dq, group);
+    issue_dv(block);
+    issue_dk(block);
+    finish_dq<2>(dq);
+    if (count > 0) {
+      release_dq_inputs();
+      staged_dq.stage(count - 1, dq, group, warp);
     }
-    dq_sums.add(dq, source, own_chunk);
+    finish_sums();
   }
 
-  CUTE_DEVICE void close_visit() {
+  // The first chunk of dQ leaves while dV is multiplied.
+  CUTE_DEVICE void multiply_shared(ScoreGradients<Traits, Params>& block) {
+    Accumulator<64> dq;
+    direct_dq.pass_turn();
+    ds_ring().wait(ds_at(count));
+    issue_dq(dq, 2 * group);
+    issue_dv(block);
+    finish_dq<1>(dq);
+    // Always true. But without a branch ptxas moves this past the next multiply, and spills.
+    if (params.heads != 0) direct_dq.add(dq, visit(), 2 * group, warp);
+    warpgroup_wait<0>();  // frees the weights' registers
+    issue_dq(dq, 2 * group + 1);
+    issue_dk(block);
+    finish_dq<1>(dq);
+    release_dq_inputs();
+    finish_sums();
+    direct_dq.add(dq, visit(), 2 * group + 1, warp);
+  }
+
+  CUTE_DEVICE void issue_dv(ScoreGradients<Traits, Params>& block) {
+    gemms.issue_sums(dv, block.weights, shared.dout[stage.stage], !any_lane(visit().first));
+  }
+
+  CUTE_DEVICE void issue_dk(ScoreGradients<Traits, Params>& block) {
+    gemms.issue_sums(dk, block.gradients, shared.q[stage.stage], !any_lane(visit().first));
+  }
+
+  CUTE_DEVICE void finish_sums() {
     warpgroup_wait<0>();
     fence_registers(dk);
     fence_registers(dv);
     release(shared.stage_ring.empty[stage.stage]);
+  }
+
+  template <class Values>
+  CUTE_DEVICE void issue_dq(Values& dq, int first_chunk) const {
+    using Layout = Scratch<Traits, Params>;
+    gemms.issue_dq(dq, ds_tile(count - Traits::kLag), shared.k[LaggedPosition::after(dq_tiles).stage],
+                   Layout::chunk_row(first_chunk), Layout::chunk_channel(first_chunk));
+  }
+
+  template <int IssuedSince, class Values>
+  static CUTE_DEVICE void finish_dq(Values& dq) {
+    warpgroup_wait<IssuedSince>();
+    fence_registers(dq);
+  }
+
+  CUTE_DEVICE void release_dq_inputs() {
+    release(ds_ring().empty[ds_at(count - Traits::kLag).stage]);
+    release_keys();
+  }
+
+  CUTE_DEVICE void release_keys() {
+    bool const last = any_lane(shared.visits[(count - Traits::kLag) % 8].last);
+    release(shared.k_ring.empty[LaggedPosition::after(dq_tiles).stage], last);
+    dq_tiles += last;
+  }
+
+  CUTE_DEVICE void close_visit() {
     if (any_lane(visit().last)) {
       store(dv, 1.f, params.dv);
       store(dk, params.score_scale, params.dk);
@@ -115,14 +183,6 @@ class BackwardConsumer {
     }
     stage.advance();
     ++count;
-  }
-
-  CUTE_DEVICE void last_dq() {
-    Accumulator<64> dq;
-    dq_sums.pass_turn();
-    ds_ring().wait(ds_at(count - 1));
-    issue_dq(dq, 0);
-    finish_dq<0>(dq, 0, true);
   }
 
   template <class Gradient>
@@ -148,7 +208,8 @@ class BackwardConsumer {
   typename Traits::Shared& shared;
   int group, warp;
   Gemms gemms;
-  DqSums<Traits, Params> dq_sums;
+  StagedDq<Traits, Params> staged_dq;
+  DirectDq<Traits, Params> direct_dq;
   typename Gemms::Sums dk, dv;
   typename Traits::StageRing::Position stage;
   uint32_t count = 0, tiles = 0, dq_tiles = 0;  // the visits and the tiles that are done, and those whose dQ is too

@@ -30,14 +30,22 @@ struct BackwardTraits : Config {
   // other's scores, and divide the channels.
   static constexpr bool kSharesKeys = kDim > 128;
   static constexpr int kKeys = kSharesKeys ? 64 : 128, kOwnChannels = kSharesKeys ? kDim / 2 : kDim;
-  static constexpr int kOwnChunks = kQueries / 64 * (kDim / 64) / 2;
 
-  // dQ needs the score gradients of all the keys. It trails by one visit, so that neither consumer waits for the other.
+  // With keys of their own, dQ needs the score gradients of both. It trails by one visit, so that neither waits for the
+  // other. At head dim 64 each has half its rows, and at 128 they take turns at all of it.
+  static constexpr bool kAlternates = kDim == 128;
   static constexpr int kLag = kSharesKeys ? 0 : 1;
 
-  static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
   static constexpr bool kFp8 = false, kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
   static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
+
+  // The producer spills, which costs less than a consumer that does.
+  static constexpr int kConsumerRegisters = 240;
+  static constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
+
+  // Of 16 channels of K, in registers.
+  static constexpr int kHeldSteps =
+      cute::min(kAlternates && !kTransforms && !Config::kMasked ? 4 : 0, Config::kHeadDim / 16);
 
   // With queries and keys swapped, and so left and right, a mask tells which queries see a key.
   using QueryMask = Mask<false, true, kQueries>;
@@ -57,13 +65,14 @@ struct BackwardTraits : Config {
     KeyTile k[1 + kLag], v;
     QueryTile q[Config::kStages], dout[Config::kStages];
     GradientTile ds[2];  // taken in turn; or with kSharesKeys, one for each consumer
-    conditional_t<Config::kStagesDq, DqSlice[8], char[16]> dq;
+    conditional_t<kSharesKeys, char[16], DqSlice[8]> dq;
     alignas(16) QueryStats<kQueries> stats[Config::kStages];
     Visit visits[8];  // they outlive their stages
     KeyPlace place;
     StageRing stage_ring;
     LaggedRing k_ring, ds_ring[2 - kLag];
     Ring<1> v_ring;
+    Ring<2> dq_ring;
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 };

@@ -13,6 +13,7 @@ from ._checks import check_flag, is_integer
 from ._jit import cache, compiler
 from ._jit.program import Program
 from ._kernels.append import append_program
+from ._kernels.backward import choose_backward_variant
 from ._kernels.common import DTYPE_NAMES, FP8, FP8_STORAGE, output_dtype
 from ._kernels.decode import choose_decode_variant
 from ._kernels.forward_params import forward_params
@@ -24,7 +25,7 @@ from ._kernels.quantize import quantize_programs
 from ._kernels.tiles import HEAD_DIMS, MAX_HEAD_DIM
 from ._kernels.transpose import transpose_program
 
-FEATURES = ("varlen", "window_size", "softcap", "sinks", "mask", "paged")
+FEATURES = ("varlen", "window_size", "softcap", "sinks", "mask", "paged", "backward", "deterministic")
 
 
 def precompile(
@@ -43,7 +44,7 @@ def precompile(
 
     `dtypes` (of the inputs) and `causal` narrow the choice; None means all. `head_dims` are numbers or pairs of Q's
     and V's; None means 64, 128 and 256. `features` names what the calls use together, out of "varlen", "window_size",
-    "softcap", "sinks", "mask" and "paged"; with the last, `cache_dtype` is the cache's if it differs from the queries'.
+    "softcap", "sinks", "mask", "paged", "backward" and "deterministic". `cache_dtype` is that of a paged FP8 cache.
     `fp8` and `fast_softmax` add the kernels for those options of `forward`. `jobs` defaults to the number of cores, and
     `progress` goes to stderr. Returns how many kernels were not in the cache yet.
     """
@@ -58,20 +59,20 @@ def precompile(
         raise ValueError(
             f'cache_dtype must be None, or with the feature "paged" one of {FP8_STORAGE}, got {cache_dtype!r}'
         )
-    kinds = itertools.product(
-        _choices("dtypes", dtypes, tuple(DTYPE_NAMES)),
-        _dim_pairs(HEAD_DIMS if head_dims is None else head_dims),
-        _feature_sets(names, causal),
-        {False, fp8},
-        {False, fast_softmax},
-        [cache_dtype],
-    )
-    return compile_missing(itertools.chain.from_iterable(programs_for(*kind) for kind in kinds), jobs, progress)
+    dims = _dim_pairs(HEAD_DIMS if head_dims is None else head_dims)
+    programs: list[Program] = []
+    for kind in itertools.product(_choices("dtypes", dtypes, tuple(DTYPE_NAMES)), dims, _feature_sets(names, causal)):
+        for modes in itertools.product({False, fp8}, {False, fast_softmax}):
+            programs += programs_for(*kind, *modes, cache_dtype)
+        if {"backward", "deterministic"} & set(names) and kind[0] != FP8 and "paged" not in names:
+            variant = choose_backward_variant(kind[0], *kind[1], kind[2], None, "deterministic" in names)
+            programs += (variant.program, *variant.passes)
+    return compile_missing(programs, jobs, progress)
 
 
 def _feature_sets(names: list[str], causal: bool | None) -> Iterator[Features]:
     """Whether heads are packed or tiles split, and whether a window hides anything, depends on the lengths."""
-    ragged, windowed, softcap, sinks, masked, paged = (name in names for name in FEATURES)
+    ragged, windowed, softcap, sinks, masked, paged = (name in names for name in FEATURES[:6])
     masks = [(each, False) for each in (False, True) if windowed or causal in (None, each)] + [(False, True)] * windowed
     shapes = {(True, True), (True, paged), (ragged or paged, paged)}
     for (is_causal, has_window), (packed, split) in itertools.product(masks, shapes):

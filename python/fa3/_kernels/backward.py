@@ -53,9 +53,7 @@ def _params(captured_tensors: int) -> type[ctypes.Structure]:
 class BackwardTiling(NamedTuple):
     dim: int  # that both head dims are padded to
     block_queries: int
-    stages: int  # of Q and dO
-    stages_dq: bool  # it leaves through shared memory
-    turns: bool = False
+    stages: int = 2  # of Q and dO
 
     @property
     def tile_keys(self) -> int:
@@ -65,10 +63,10 @@ class BackwardTiling(NamedTuple):
     def shared_bytes(self) -> int:
         keys, queries = self.tile_keys * (3 if self.dim <= 128 else 2), 2 * self.stages * self.block_queries
         tiles = 2 * self.dim * (keys + queries) + 4 * self.tile_keys * self.block_queries
-        return tiles + 32768 * self.stages_dq + round_up(8 * self.stages * self.block_queries + 640, 1024)
+        return tiles + 32768 * (self.dim <= 128) + round_up(8 * self.stages * self.block_queries + 640, 1024)
 
 
-_TILINGS = (BackwardTiling(64, 128, 2, True), BackwardTiling(128, 64, 2, True), BackwardTiling(256, 64, 2, False))
+_TILINGS = (BackwardTiling(64, 128), BackwardTiling(128, 64), BackwardTiling(256, 64))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +83,11 @@ class BackwardVariant:
     def program(self) -> Program:
         element, tiling, features = CPP_TYPES[self.dtype], self.tiling, self.features
         hooks = [hook for hook in (features.score_mod, self.slope) if hook]
-        shapes = {(tiling.block_queries, False, False), (min(tiling.dim, 128), True, False), (64, True, True)}
+        shapes = {
+            (tiling.block_queries, False, False),
+            (min(tiling.dim, 128), True, False),
+            (128 if tiling.dim == 128 else 64, True, True),
+        }
         kind = f"{DTYPE_NAMES[self.dtype]}{features.names}{' deterministic' * self.deterministic}"
         return make_program(
             f"the {kind} backward pass for head dim {name_dims(self.head_dim, self.value_dim)}",
