@@ -36,7 +36,7 @@ def _fp8_errors(
                 raise
             cells.append("-")
         else:
-            cells.append(f"{relative_error(out, exact):.4f}")
+            cells.append(f"{relative_error(out[:, : exact.shape[1]], exact):.4f}")
     return cells
 
 
@@ -46,7 +46,9 @@ def long_context() -> str:
     for head_dim, keys in itertools.product((64, 128, 256), (1024, 1920, 2048, 8192, 32768, 131072, 262144)):
         q, k, v = (_normal(1, length, 2, head_dim) for length in (256, keys, keys))
         inputs = (q.to(FP8), k.to(FP8), (v + 1).to(FP8))
-        lines.append([f"d{head_dim}, {keys} keys", *_fp8_errors(inputs, False, exact_attention(inputs, False))])
+        # Copies of the queries fill the GPU. Otherwise the keys would be split, and no sum would be long.
+        many = (q.repeat(1, 40, 1, 1).to(FP8), *inputs[1:])
+        lines.append([f"d{head_dim}, {keys} keys", *_fp8_errors(many, False, exact_attention(inputs, False))])
     return table(["V of mean 1", *_FP8_NAMES], lines)
 
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.measure import has_hopper
+from fa3._gpu import _prepare_plain
 
 pytest.register_assert_rewrite("support", "paged", "gradients")
 
@@ -31,6 +32,17 @@ def pytest_runtest_teardown():
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def whole_tiles(monkeypatch):
+    """Small problems run as large ones do: in the forward kernel, and unsplit."""
+    monkeypatch.setattr("fa3._choice.DECODE_ROWS", 0)
+    monkeypatch.setattr("fa3._choice.choose_parts", lambda *_: 1)
+    monkeypatch.setattr("fa3._choice.SLOTS_PER_WORKER", 0)
+    _prepare_plain.cache_clear()
+    yield
+    _prepare_plain.cache_clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,6 +9,8 @@ import fa3
 from fa3._kernels.rows import Packing, choose_packing
 from support import BF16, FP8, FP16, all_head_dims, all_paths, both_masks, both_widths, check, make_inputs, make_ragged
 
+pytestmark = pytest.mark.usefixtures("whole_tiles")
+
 WINDOWS = [(0, 0), (1, 0), (127, 0), (128, 128), (333, -1), (-1, 70), (1500, 3), (1024, 0)]
 
 

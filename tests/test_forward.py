@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import fa3
 from support import BF16, FP8, FP16, all_dtypes, all_head_dims, both_masks, both_widths, check, make_inputs
 
+pytestmark = pytest.mark.usefixtures("whole_tiles")
+
 
 @all_dtypes
 @all_head_dims

@@ -8,6 +8,8 @@ import torch
 import fa3
 from support import BF16, FP8, all_head_dims, both_masks, check, error, full, make_inputs, reference
 
+pytestmark = pytest.mark.usefixtures("whole_tiles")
+
 both_softmaxes = pytest.mark.parametrize("fast", [False, True], ids=["default", "fast"])
 
 

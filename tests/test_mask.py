@@ -9,6 +9,8 @@ import torch
 import fa3
 from support import BF16, all_head_dims, all_paths, both_widths, check, make_inputs, make_ragged
 
+pytestmark = pytest.mark.usefixtures("whole_tiles")
+
 
 def random_mask(device, *shape, density=0.5):
     return torch.rand(shape, device=device) < density

@@ -9,6 +9,8 @@ import fa3
 from support import BF16, FP8, FP16, all_head_dims, both_masks, check, error, full, make_inputs, reference
 from support import QUANTIZED_TOLERANCE as TOLERANCE
 
+pytestmark = pytest.mark.usefixtures("whole_tiles")
+
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
 @all_head_dims

@@ -11,6 +11,8 @@ from fa3._score_mod.steps import OPERATIONS
 from fa3._score_mod.trace import trace
 from support import BF16, FP16, all_paths, both_widths, check, make_inputs, make_ragged
 
+pytestmark = pytest.mark.usefixtures("whole_tiles")
+
 
 def alibi(heads, device):
     slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device=device) / heads)

@@ -61,11 +61,12 @@ def precompile(
         )
     dims = _dim_pairs(HEAD_DIMS if head_dims is None else head_dims)
     programs: list[Program] = []
-    for kind in itertools.product(_choices("dtypes", dtypes, tuple(DTYPE_NAMES)), dims, _feature_sets(names, causal)):
-        for modes in itertools.product({False, fp8}, {False, fast_softmax}):
-            programs += programs_for(*kind, *modes, cache_dtype)
-        if {"backward", "deterministic"} & set(names) and kind[0] != FP8 and "paged" not in names:
-            variant = choose_backward_variant(kind[0], *kind[1], kind[2], None, "deterministic" in names)
+    kinds = itertools.product(_choices("dtypes", dtypes, tuple(DTYPE_NAMES)), dims, _feature_sets(names, causal))
+    for dtype, pair, used in kinds:
+        for quantizes, is_fast in itertools.product({False, fp8}, {False, fast_softmax}):
+            programs += programs_for(dtype, pair, used, quantizes, is_fast, cache_dtype)
+        if {"backward", "deterministic"} & set(names) and dtype != FP8 and "paged" not in names:
+            variant = choose_backward_variant(dtype, *pair, used, None, "deterministic" in names)
             programs += (variant.program, *variant.passes)
     return compile_missing(programs, jobs, progress)
 
