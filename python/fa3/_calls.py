@@ -6,9 +6,10 @@ import torch
 
 from ._attend import attend, gather_scales
 from ._backward import gradients
+from ._checks import check_flag
 from ._kernels.call import Scales
 from ._kernels.rows import Ragged
-from ._options import Options, check_options
+from ._options import CAUSAL, FULL, Options, check_options
 from ._ragged import check_offsets
 from ._transposed_v import TransposedV
 from ._validate import Descale, Problem, check_inputs, check_modes, check_out
@@ -58,6 +59,18 @@ def run_call(
     )
     out = result[0] if out is None else out
     return out if lse is None else (out, lse[0])
+
+
+def run_plain_call(
+    q: Any, k: Any, v: Any, causal: bool, softmax_scale: float | None, modes: tuple[bool, bool, bool, bool]
+) -> Any:
+    """As run_call on a dense batch with no other option, in less time."""
+    problem, (fp8, fast_softmax, deterministic, return_lse) = check_inputs(q, k, v), modes
+    check_modes(problem.dtype, fp8, fast_softmax, deterministic, return_lse)
+    check_flag("causal", causal)
+    scales, options = gather_scales(softmax_scale, problem, (None, None, None), k, 0), CAUSAL if causal else FULL
+    out, lse = attend(problem, q, k, v, None, scales, options, fp8, fast_softmax, return_lse)
+    return out if lse is None else (out, lse)
 
 
 def differentiate_call(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._calls import Call, run_call
+from ._calls import Call, run_call, run_plain_call
 from ._ops.arguments import needs_operator
 from ._ops.attention import call_operator
 from ._options import NO_WINDOW
@@ -64,9 +64,12 @@ def forward(
         sees no key has output 0 and LSE -inf, or its sink.
     """
     options, descales = (causal, window_size, softcap, sinks, mask, score_mod), (q_descale, k_descale, v_descale)
-    return _dispatch(
-        q, k, v, out, Call(options, softmax_scale, descales, (fp8, fast_softmax, deterministic, return_lse))
-    )
+    modes = (fp8, fast_softmax, deterministic, return_lse)
+    # Most eager calls are plain, and their time on the host matters.
+    plain = sinks is mask is score_mod is q_descale is k_descale is v_descale is out is None
+    if plain and window_size is NO_WINDOW and _are_ordinary(q, k, v) and type(softcap) is float and softcap == 0:
+        return run_plain_call(q, k, v, causal, softmax_scale, modes)
+    return _dispatch(q, k, v, out, Call(options, softmax_scale, descales, modes))
 
 
 def forward_varlen(
@@ -108,6 +111,13 @@ def forward_varlen(
     offsets, longest = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
     modes = (fp8, fast_softmax, deterministic, return_lse)
     return _dispatch(q, k, v, out, Call(options, softmax_scale, descales, modes, offsets, longest))
+
+
+def _are_ordinary(q: Any, k: Any, v: Any) -> bool:
+    """Whether neither torch.compile, autocast nor autograd has a part in the call."""
+    if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+        return False
+    return type(q) is type(k) is type(v) is torch.Tensor and not (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 def _dispatch(q: Any, k: Any, v: Any, out: torch.Tensor | None, call: Call) -> Any:

@@ -103,10 +103,11 @@ def check_paged_inputs(
 
 
 def check_modes(dtype: torch.dtype, fp8: Any, fast_softmax: Any, deterministic: Any, return_lse: Any) -> None:
-    check_flag("fp8", fp8)
-    check_flag("fast_softmax", fast_softmax)
-    check_flag("deterministic", deterministic)
-    check_flag("return_lse", return_lse)
+    if not type(fp8) is type(fast_softmax) is type(deterministic) is type(return_lse) is bool:
+        check_flag("fp8", fp8)
+        check_flag("fast_softmax", fast_softmax)
+        check_flag("deterministic", deterministic)
+        check_flag("return_lse", return_lse)
     if fast_softmax and not fp8 and dtype != FP8:
         raise ValueError(f"fast_softmax=True needs {FP8} inputs or fp8=True, but the inputs are {dtype}")
 

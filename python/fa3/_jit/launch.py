@@ -90,7 +90,7 @@ class Launch:
         self.params: Any = program.params.from_buffer(storage, -ctypes.addressof(storage) % _PARAMS_ALIGNMENT)
         self._arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self.params))
         self._arguments_address = ctypes.addressof(self._arguments)
-        self.tensor_maps: list[Any] = []
+        self.tensor_maps: list[tuple[int, Any]] = []
 
     def companion(self, program: Program, blocks: int) -> "Launch":
         """A launch that reads this one's parameters, or the start of them."""
@@ -99,12 +99,12 @@ class Launch:
         return other
 
     def __call__(self, *addresses: int) -> None:
-        """Takes an address for each of `tensor_maps`, in which None is one that is not in use."""
+        """Takes the addresses that `tensor_maps` index."""
         if int(driver.cuCtxGetCurrent()[1]) != self._context:
             with on_device(self._device):
                 return self(*addresses)
-        for handle, address in zip(self.tensor_maps, addresses, strict=True):
-            if handle is not None and (result := driver.cuTensorMapReplaceAddress(handle, address))[0]:
+        for index, handle in self.tensor_maps:
+            if (result := driver.cuTensorMapReplaceAddress(handle, addresses[index]))[0]:
                 checked(result)
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         if stream != self._stream:

@@ -185,7 +185,7 @@ def _plan(variant: BackwardVariant, device: int, ragged_sequences: int, *sizes: 
             tensor_map.encode(heads_first(shape, strides, 2), (1, count, tiling.dim), 2 if ragged_sequences else None)
             for shape, strides, count in zip(sizes[:4], sizes[4:], rows, strict=True)
         )
-    launch.tensor_maps = [tensor_map.handle(storage) for storage in (params.q, params.k, params.v, params.dout)]
+    launch.tensor_maps = list(enumerate(map(tensor_map.handle, (params.q, params.k, params.v, params.dout))))
     prepare, finish = (launch.companion(program, heads * params.query_blocks) for program in variant.passes)
     return prepare, launch, finish
 

@@ -102,8 +102,8 @@ def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:
     if params.in_boxes:
         params.q, params.out = encode_rows(q, GROUP_ROWS, head_columns), encode_rows(out, WARP_ROWS, value_columns)
     used = (params.in_boxes, not features.gathered, not features.gathered, params.in_boxes)
-    maps = zip((params.q, params.k, params.v, params.out), used, strict=True)
-    launch.tensor_maps = [tensor_map.handle(storage) if present else None for storage, present in maps]
+    maps = enumerate((params.q, params.k, params.v, params.out))
+    launch.tensor_maps = [(index, tensor_map.handle(storage)) for index, storage in maps if used[index]]
 
 
 def run_forward(
@@ -114,7 +114,10 @@ def run_forward(
     division: Division = _UNDIVIDED,
     inputs: FeatureInputs | None = None,
 ) -> None:
-    """`tensors` are Q, K, V and the output. None is empty, the last is addressable, and an FP8 V is transposed."""
+    """`tensors` are Q, K, V and the output. None is empty, the last is addressable, and an FP8 V is transposed.
+
+    Only a variant with no feature but `causal` goes without `inputs`.
+    """
     q, k, v, out = tensors
     chain = _plan(
         variant,
@@ -141,4 +144,5 @@ def run_forward(
         pass_features(params, inputs, q, out)
         if inputs.paged:
             params.k_rows, params.v_rows = Rows.of(k), Rows.of(v)
-    chain.run(out, q_address, k_address, v_address, out.data_ptr())
+        return chain.run(out, q_address, k_address, v_address, out.data_ptr())
+    chain.attention(q_address, k_address, v_address, out.data_ptr())
