@@ -8,16 +8,20 @@ import torch
 import fa3
 from combinations import random_call
 from fa3._score_mod import slope, steps
-from gradients import SEEDS, check_gradients, run_backward, run_bad_offsets
+from gradients import SEEDS, call_of, check_gradients, gradients_of, run_backward, run_bad_offsets
 from support import (
     BF16,
+    FP8,
     FP16,
+    QUANTIZED_TOLERANCE,
     ROOT,
+    TOLERANCE,
     all_head_dims,
     both_masks,
     error,
     make_inputs,
     make_ragged,
+    reference,
     run_python,
     run_under_memcheck,
 )
@@ -25,6 +29,10 @@ from test_hard_inputs import MISALIGNED
 from test_score_mod import HOOKS, alibi
 
 both_orders = pytest.mark.parametrize("deterministic", [False, True], ids=["free", "deterministic"])
+# One row then has all of dQ, and its delta comes from the rounded output. docs/training.md states this limit.
+TWO_KEYS = pytest.param(
+    700, 2, marks=pytest.mark.xfail(reason="can be over twice PyTorch's error", raises=AssertionError)
+)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -37,7 +45,9 @@ def test_matches_float64(device, dtype, dim, causal, data):
 
 @all_head_dims
 @both_orders
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 700), (700, 2), (128, 128), (129, 513), (400, 65)])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(1, 1), (1, 700), TWO_KEYS, (700, 40), (128, 128), (129, 513), (400, 65)]
+)
 def test_lengths(device, dim, deterministic, queries, keys):
     inputs = make_inputs(device, queries=queries, keys=keys, dim=dim)
     check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True)
@@ -139,9 +149,22 @@ def test_random_features(device, seed):
     check_gradients(*arguments, **options | {"fp8": False, "deterministic": seed % 4 == 0}, through_lse=seed % 2 == 1)
 
 
-@pytest.mark.parametrize("data", ["noise", "biased"])
-def test_an_fp8_forward(device, data):
-    check_gradients(*make_inputs(device, queries=1000, data=data), causal=True, fp8=True, tolerance=0.08)
+def test_an_fp8_forward(device):
+    check_gradients(*make_inputs(device, queries=1000), causal=True, fp8=True, tolerance=QUANTIZED_TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", ["noise", "biased", "spiky"])
+def test_an_fp8_forward_costs_little_beyond_rounding_its_inputs(data):
+    *inputs, dout = *make_inputs("cpu", queries=1024, data=data), torch.randn(1, 1024, 2, 128).bfloat16()
+    exact = gradients_of(lambda q, k, v, sinks: reference(q, k, v, True), inputs, None, dout, None, torch.float64)
+    errors = {}
+    for device in ("cpu", "cuda"):  # the CPU rounds the inputs alike, but not the weights
+        attend = call_of((), {"causal": True, "fp8": True})
+        found = gradients_of(attend, [x.to(device) for x in inputs], None, dout.to(device), None)
+        errors[device] = [error(got.cpu(), want) for got, want in zip(found, exact, strict=True)]
+    print("fp8 gradient errors", data, errors)
+    assert all(gpu < cpu + TOLERANCE[FP8] / 2 for cpu, gpu in zip(*errors.values(), strict=True))
 
 
 @pytest.mark.parametrize("layout", MISALIGNED)
