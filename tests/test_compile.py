@@ -42,7 +42,7 @@ DECODE_MODES = [
     (BF16, BF16, 128, 128, PAGED),
     (BF16, FP8, 128, 128, PAGED._replace(ragged=True, masked=True)),
     (FP8, E5M2, 64, 64, PAGED._replace(softcap=True)),
-    (FP16, FP16, 256, 256, Features()),
+    (FP16, FP16, 192, 128, Features()),
 ]
 # (dtype, head dim, V's head dim, features, fp8)
 FEATURE_MODES = [

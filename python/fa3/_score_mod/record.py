@@ -33,7 +33,7 @@ class _Recorder(TorchFunctionMode):
         self.tensors: list[torch.Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = function.__name__, kwargs or {}
+        name, kwargs = f"{function.__name__}", kwargs or {}  # formatted, or torch.compile may not see a string
         operands = [
             each for value in (*args, *kwargs.values()) for each in (value if isinstance(value, tuple) else (value,))
         ]
