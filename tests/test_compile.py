@@ -52,7 +52,7 @@ FEATURE_MODES = [
     (BF16, 64, 64, Features(windowed=True, packed=True, sinks=True)),
     (BF16, 256, 256, Features(windowed=True, softcap=True)),
     (BF16, 128, 128, Features(masked=True)),
-    (FP8, 256, 256, RAGGED._replace(masked=True)),
+    (FP8, 256, 256, Features(causal=True, masked=True)),
     (FP16, 128, 128, Features(causal=True, score_mod=ALIBI)),
     (BF16, 128, 128, PAGED),
     (BF16, 128, 128, SPLIT, True),
