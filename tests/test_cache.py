@@ -52,7 +52,7 @@ def test_an_unwritable_cache_is_a_warning_except_to_precompile(folder):
 
 
 def test_the_key_follows_the_headers_but_not_their_place(tmp_path, monkeypatch):
-    for tree in toolchain.SOURCE_TREES:
+    for tree in ("hopper", "csrc"):
         shutil.copytree(ROOT / tree, tmp_path / tree)
     headers = ("hopper/forward/kernel.cuh",)
     here, fresh = toolchain.fingerprint(headers), functools.partial(toolchain.fingerprint.__wrapped__, headers)

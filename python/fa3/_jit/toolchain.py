@@ -10,8 +10,6 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-SOURCE_TREES = ("hopper", "csrc")
-
 
 class ToolchainError(RuntimeError):
     """Something that compiling needs is missing. The message says what to install."""
