@@ -32,9 +32,14 @@ struct StagedDq {
   Params const& params;
   typename Traits::Shared& shared;
 
+  // There is one buffer. But a consumer that skips every other phase of a barrier would confuse them, so it has two.
+  CUTE_DEVICE void acquire(uint32_t nth) const {
+    shared.dq_ring.acquire(Cursor<2>::after(nth));
+    shared.dq_ring.acquire(Cursor<2>::after(nth + 1));
+  }
+
   template <class Values>
   CUTE_DEVICE void stage(uint32_t nth, Values const& values, int first_chunk, int warp) const {
-    FullBarrier& full = acquire(nth);
     float4* const to = shared.dq[4 * first_chunk + warp].quads[0] + lane_index();
     CUTE_UNROLL
     for (int i = 0; i < size(values) / 4; ++i) {
@@ -43,11 +48,14 @@ struct StagedDq {
     }
     tma_store_fence();
     __syncwarp();
-    full.arrive(0, lane_index() == 0);
+    arrive_as_warp(shared.dq_ring.full[nth % 2]);
   }
 
   // In place of the visit that ends the work.
-  CUTE_DEVICE void stop(uint32_t nth) const { acquire(nth).arrive(0, lane_index() == 0); }
+  CUTE_DEVICE void stop(uint32_t nth) const {
+    acquire(nth);
+    arrive_as_warp(shared.dq_ring.full[nth % 2]);
+  }
 
   CUTE_DEVICE void run_writer() const {
     for (uint32_t nth = 0;; ++nth) {
@@ -69,14 +77,6 @@ struct StagedDq {
         turn.pass();
       }
     }
-  }
-
- private:
-  // There is one buffer. But a consumer that skips every other phase of a barrier would confuse them, so it has two.
-  CUTE_DEVICE FullBarrier& acquire(uint32_t nth) const {
-    FullBarrier& full = shared.dq_ring.acquire(Cursor<2>::after(nth));
-    shared.dq_ring.acquire(Cursor<2>::after(nth + 1));
-    return full;
   }
 };
 

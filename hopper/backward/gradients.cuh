@@ -41,71 +41,91 @@ struct ScoreGradients {
   using Stats = QueryStats<Traits::kQueries>;
   static constexpr int kColumns = Traits::kQueries / 4;
 
+  // A value for each of this thread's queries.
+  struct Columns {
+    float4 quads[kColumns / 4];
+
+    float const* values;
+
+    CUTE_DEVICE void load(float const* from) {
+      values = from;
+      CUTE_UNROLL
+      for (int nth = 0; Traits::kHoldsStats && nth < kColumns / 4; ++nth) quads[nth] = Stats::own(values, nth);
+    }
+    CUTE_DEVICE float operator[](int c) const {
+      float4 const quad = Traits::kHoldsStats ? quads[c / 4] : Stats::own(values, c / 4);
+      return (&quad.x)[c % 4];
+    }
+  };
+
+  Columns lse, delta;
+  Block scores, dweights;
   Operand<Traits::kQueries / 16> weights, gradients;
 
-  // `first_key` is this warp's, counted in the tile. Both multiplies are still running.
-  CUTE_DEVICE void compute(Params const& params, Visit const& visit, int first_key, Stats const& stats, Block& scores,
-                           Block& dweights) {
+  // Turns the scores into weights, while both multiplies are still running. `first_key` is this warp's, in the tile.
+  CUTE_DEVICE void weigh(Params const& params, Visit const& visit, bool partial, int first_key, Stats const& stats) {
     warpgroup_wait<Traits::kTransforms ? 0 : 1>();
     fence_registers(scores);
-    if (Traits::kTransforms) fence_registers(dweights);
-    to_exponents(params, visit, first_key, stats, scores, dweights);
-    if (any_lane(visit.partial)) mask(params, visit, first_key, scores);
+    if (Traits::kTransforms) fence_registers(dweights), delta.load(stats.delta);
+    to_exponents(params, visit, first_key);
+    if (any_lane(partial)) mask(params, visit, first_key);
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) scores.data()[i] = exp2_approx(scores.data()[i]);
     fence_registers(scores);
-    warpgroup_wait<0>();
+  }
+
+  CUTE_DEVICE void pack_weights() { pack(weights, scores); }
+
+  // Needs the weights as floats, and frees them.
+  template <int IssuedSince>
+  CUTE_DEVICE void differentiate(Stats const& stats) {
+    if (!Traits::kTransforms) delta.load(stats.delta);
+    warpgroup_wait<IssuedSince>();
     fence_registers(dweights);
     CUTE_UNROLL
-    for (int nth = 0; nth < kColumns / 4; ++nth) {
-      float4 const delta = Stats::own(stats.delta, nth);
-      CUTE_UNROLL
-      for (int word = 0; word < 4; ++word) {
-        float weight[2], gradient[2];
-        CUTE_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          int const r = word % 2, within = word / 2 * 2 + i, c = 4 * nth + within;
-          weight[i] = scores(r, c);
-          // A hook's slope may be anything where its score is hidden.
-          gradient[i] = !Traits::kTransforms                       ? weight[i] * (dweights(r, c) - (&delta.x)[within])
-                        : Traits::kHasScoreMod && weight[i] == 0.f ? 0.f
-                                                                   : weight[i] * dweights(r, c);
-        }
-        weights(word, nth) = pack_pair<typename Traits::Element>(weight[0], weight[1]);
-        gradients(word, nth) = pack_pair<typename Traits::Element>(gradient[0], gradient[1]);
-      }
+    for (int i = 0; i < size(scores); ++i) {
+      float const weight = scores(i % 2, i / 2);
+      float& gradient = dweights(i % 2, i / 2);
+      // A hook's slope may be anything where its score is hidden.
+      gradient = !Traits::kTransforms                    ? weight * (gradient - delta[i / 2])
+                 : Traits::kHasScoreMod && weight == 0.f ? 0.f
+                                                         : weight * gradient;
     }
+    pack(gradients, dweights);
   }
 
  private:
+  template <class Words>
+  static CUTE_DEVICE void pack(Words& words, Block const& values) {
+    CUTE_UNROLL
+    for (int i = 0; i < size(words); ++i) {
+      words.data()[i] = pack_pair<typename Traits::Element>(values.data()[2 * i], values.data()[2 * i + 1]);
+    }
+  }
+
   static CUTE_DEVICE int query_of(Visit const& visit, int c) {
     return visit.query + threadIdx.x % 4 * 2 + c / 2 * 8 + c % 2;
   }
 
   // With a transform, `dweights` also loses its delta here, and is multiplied by the slope.
-  static CUTE_DEVICE void to_exponents(Params const& params, Visit const& visit, int first_key, Stats const& stats,
-                                       Block& scores, Block& dweights) {
+  CUTE_DEVICE void to_exponents(Params const& params, Visit const& visit, int first_key) {
     CUTE_UNROLL
-    for (int nth = 0; nth < kColumns / 4; ++nth) {
-      float4 const lse = Stats::own(stats.lse, nth), delta = Stats::own(stats.delta, nth);
-      CUTE_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        int const r = i % 2, c = 4 * nth + i / 2;
-        if constexpr (Traits::kTransforms) {
-          ScoreScale const scale = ScoreScale::of<Traits>(params.score_scale, params.softcap);
-          int const key = visit.key + first_key + 8 * r + threadIdx.x % 32 / 4;
-          Sloped const logit = transform_with_slope<Traits>(params, scores(r, c) * scale.factor, visit.batch,
-                                                            {query_of(visit, c), visit.head}, key);
-          scores(r, c) = fmaf(logit.value, scale.gain, -(&lse.x)[i / 2]);
-          dweights(r, c) = (dweights(r, c) - (&delta.x)[i / 2]) * logit.slope;
-        } else {
-          scores(r, c) = fmaf(scores(r, c), params.score_gain, -(&lse.x)[i / 2]);
-        }
+    for (int i = 0; i < size(scores); ++i) {
+      int const r = i % 2, c = i / 2;
+      if constexpr (Traits::kTransforms) {
+        ScoreScale const scale = ScoreScale::of<Traits>(params.score_scale, params.softcap);
+        int const key = visit.key + first_key + 8 * r + threadIdx.x % 32 / 4;
+        Sloped const logit = transform_with_slope<Traits>(params, scores(r, c) * scale.factor, visit.batch,
+                                                          {query_of(visit, c), visit.head}, key);
+        scores(r, c) = fmaf(logit.value, scale.gain, -lse[c]);
+        dweights(r, c) = (dweights(r, c) - delta[c]) * logit.slope;
+      } else {
+        scores(r, c) = fmaf(scores(r, c), params.score_gain, -lse[c]);
       }
     }
   }
 
-  static CUTE_DEVICE void mask(Params const& params, Visit const& visit, int first_key, Block& exponents) {
+  CUTE_DEVICE void mask(Params const& params, Visit const& visit, int first_key) {
     int const key = visit.key + first_key + fragment_row(0);
     uint32_t visible[2] = {~0u, ~0u};
     if constexpr (Traits::kMasked) {
@@ -119,7 +139,7 @@ struct ScoreGradients {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       uint32_t const hidden = key + 8 * r < visit.sequence.keys ? ~visible[r] : ~0u;
-      Traits::mask_of(visit.sequence, params).apply(exponents, r, key + 8 * r, visit.query, hidden);
+      Traits::mask_of(visit.sequence, params).apply(scores, r, key + 8 * r, visit.query, hidden);
     }
   }
 };

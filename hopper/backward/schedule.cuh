@@ -53,8 +53,8 @@ class VisitOrder {
     uint32_t const block = Scratch<Traits, Params>{params}.block(head, first_block + query / Traits::kQueries);
     advance(1);
     look_ahead();
-    visit = {place.batch, head,           place.kv_head, query,  place.key, place.sequence,
-             block,       turn_at(query), first,         done(), partial,   false};
+    visit = {place.batch, head,           place.kv_head,     query, place.key, place.sequence,
+             block,       turn_at(query), {done(), partial}, first, false};
   }
 
  private:

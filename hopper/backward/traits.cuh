@@ -6,6 +6,10 @@
 
 namespace fa3 {
 
+CUTE_DEVICE void arrive_as_warp(EmptyBarrier& barrier) {
+  if (elect_one_sync()) barrier.arrive();
+}
+
 struct KeyPlace {
   int batch, kv_head, key;
   Sequence sequence;
@@ -15,10 +19,12 @@ struct KeyPlace {
 struct Visit {
   int batch, head, kv_head, query, key;
   Sequence sequence;
-  uint32_t block;    // in the scratch memory
-  uint32_t turn;     // how many tiles must be past that block first, if the order is fixed
-  bool first, last;  // of its tile
-  bool partial;
+  uint32_t block;  // in the scratch memory
+  uint32_t turn;   // how many tiles must be past that block first, if the order is fixed
+  struct alignas(2) Flags {
+    uint8_t last, partial;
+  } flags;
+  bool first;      // of its tile, as is `last`
   bool ends_work;  // and is no visit
 };
 
@@ -45,7 +51,10 @@ struct BackwardTraits : Config {
 
   // Of 16 channels of K, in registers.
   static constexpr int kHeldSteps =
-      cute::min(kAlternates && !kTransforms && !Config::kMasked ? 4 : 0, Config::kHeadDim / 16);
+      cute::min(kAlternates && !kTransforms && !Config::kMasked ? 2 : 0, Config::kHeadDim / 16);
+
+  // Whether the registers have room for a visit's LSEs, and then its deltas, before they are needed.
+  static constexpr bool kHoldsStats = kQueries == 64 || (!kTransforms && !Config::kMasked);
 
   // With queries and keys swapped, and so left and right, a mask tells which queries see a key.
   using QueryMask = Mask<false, true, kQueries>;

@@ -68,6 +68,28 @@ def attend(
     return (out if result is out else out.copy_(result)), lse
 
 
+def attend_in_shape(
+    problem: Problem,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor | TransposedV,
+    out: torch.Tensor | None,
+    scales: Scales,
+    options: Options,
+    *modes: bool,
+) -> Any:
+    """`attend` on tensors in the caller's shapes. Returns the output, or that and the LSE."""
+    if not options.ragged:
+        out, lse = attend(problem, q, k, v, out, scales, options, *modes)
+        return out if lse is None else (out, lse)
+    assert isinstance(v, torch.Tensor)
+    k, v = (k, v) if options.paged else (k.unsqueeze(0), v.unsqueeze(0))
+    target = None if out is None else out.unsqueeze(0)
+    result, lse = attend(problem, q.unsqueeze(0), k, v, target, scales, options, *modes)
+    out = result[0] if out is None else out
+    return out if lse is None else (out, lse[0])
+
+
 def _fill_without_keys(out: torch.Tensor, lse: torch.Tensor | None, options: Options) -> None:
     out.zero_()
     if lse is None:

@@ -18,10 +18,11 @@ def gradients(
     scale: float,
     options: Options,
     deterministic: bool,
+    layout: torch.memory_format,
 ) -> list[torch.Tensor]:
     """dQ, dK, dV, and the float32 gradient of the sinks, which is empty without them.
 
-    `tensors` are Q, K, V, dO and the output. A ragged batch is a batch of one.
+    `tensors` are Q, K, V, dO and the output. A ragged batch is a batch of one. The kernels follow `layout` if they can.
     """
     q, k, v, dout, out = tensors
     if q.numel() == 0 or k.numel() == 0 or (options.ragged and options.hides_everything):
@@ -31,7 +32,7 @@ def gradients(
         slope = write_hook(slope_steps(options.score_mod.steps), "UserScoreSlope") if options.score_mod else None
         variant = choose_backward_variant(q.dtype, q.shape[3], v.shape[3], features_of(options), slope, deterministic)
         lses = (lse.contiguous(), None if dlse is None else dlse.contiguous(), delta if delta.numel() else None)
-        padded = run_backward(variant, tensors, lses, scale, feature_inputs(options))
+        padded = run_backward(variant, tensors, lses, scale, feature_inputs(options), layout)
         results = [
             each if each.shape == x.shape else each[..., : x.shape[3]].contiguous()
             for each, x in zip(padded, (q, k, v), strict=True)

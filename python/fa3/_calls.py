@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._attend import attend, gather_scales
+from ._attend import attend, attend_in_shape, gather_scales
 from ._backward import gradients
 from ._checks import check_flag
 from ._kernels.call import Scales
@@ -49,16 +49,7 @@ def run_call(
 ) -> Any:
     problem, scales, options = check_call(q, k, v, out, call)
     fp8, fast_softmax, _, return_lse = call.modes
-    if call.offsets is None:
-        out, lse = attend(problem, q, k, v, out, scales, options, fp8, fast_softmax, return_lse)
-        return out if lse is None else (out, lse)
-    assert isinstance(v, torch.Tensor)
-    target = None if out is None else out.unsqueeze(0)
-    result, lse = attend(
-        problem, q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), target, scales, options, fp8, fast_softmax, return_lse
-    )
-    out = result[0] if out is None else out
-    return out if lse is None else (out, lse[0])
+    return attend_in_shape(problem, q, k, v, out, scales, options, fp8, fast_softmax, return_lse)
 
 
 def run_plain_call(
@@ -74,16 +65,20 @@ def run_plain_call(
 
 
 def differentiate_call(
-    tensors: tuple[torch.Tensor, ...], lse: torch.Tensor, dlse: torch.Tensor | None, call: Call
+    tensors: tuple[torch.Tensor, ...],
+    lse: torch.Tensor,
+    dlse: torch.Tensor | None,
+    call: Call,
+    layout: torch.memory_format = torch.contiguous_format,
 ) -> list[torch.Tensor]:
     """`tensors` are Q, K, V, dO and the output. Returns the gradients of Q, K, V and the sinks."""
     q, k, v = tensors[:3]
     _, scales, options = check_call(q, k, v, None, call)
     deterministic = call.modes[2] or torch.are_deterministic_algorithms_enabled()
     if call.offsets is None:
-        return gradients(tensors, lse, dlse, scales.score, options, deterministic)
+        return gradients(tensors, lse, dlse, scales.score, options, deterministic, layout)
     batched = tuple(tensor.unsqueeze(0) for tensor in tensors)
     *results, dsinks = gradients(
-        batched, lse[None], None if dlse is None else dlse[None], scales.score, options, deterministic
+        batched, lse[None], None if dlse is None else dlse[None], scales.score, options, deterministic, layout
     )
     return [*(result[0] for result in results), dsinks]

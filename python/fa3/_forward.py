@@ -117,7 +117,9 @@ def _are_ordinary(q: Any, k: Any, v: Any) -> bool:
     """Whether neither torch.compile, autocast nor autograd has a part in the call."""
     if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         return False
-    return type(q) is type(k) is type(v) is torch.Tensor and not (q.requires_grad or k.requires_grad or v.requires_grad)
+    if not type(q) is type(k) is torch.Tensor or q.requires_grad or k.requires_grad:
+        return False
+    return not v.requires_grad if type(v) is torch.Tensor else type(v) is TransposedV
 
 
 def _dispatch(q: Any, k: Any, v: Any, out: torch.Tensor | None, call: Call) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._attend import attend, gather_scales
+from ._attend import attend_in_shape, gather_scales
 from ._checks import MAX_LENGTH, check_flag, is_integer, reads_values
 from ._kernels.parts import ANY_PARTS
 from ._kernels.rows import Paged, Ragged
@@ -51,13 +51,7 @@ def run_paged_call(q: torch.Tensor, cache: tuple[torch.Tensor, ...], out: torch.
     checked = check_options(q, scores_shape, ragged, paged, *options)
     if reads_values(q):
         _check_requests(checked, k_cache, problem.queries, longest, options[4])
-    if not ragged:
-        out, lse = attend(problem, q, k_cache, v_cache, out, scales, checked, False, False, return_lse)
-        return out if lse is None else (out, lse)
-    target = None if out is None else out.unsqueeze(0)
-    result, lse = attend(problem, q.unsqueeze(0), k_cache, v_cache, target, scales, checked, False, False, return_lse)
-    out = result[0] if out is None else out
-    return out if lse is None else (out, lse[0])
+    return attend_in_shape(problem, q, k_cache, v_cache, out, scales, checked, False, False, return_lse)
 
 
 def check_splitting(num_splits: Any, batch_invariant: Any) -> int:

@@ -12,11 +12,20 @@ from .._jit.launch import Launch, multiprocessors, on_device
 from .._jit.program import Program, make_program
 from .._jit.wgmma import define_wgmma
 from .call import FeatureInputs, Sizes
-from .common import CPP_TYPES, DTYPE_NAMES, addressable, cache_per_thread, ceil_div, heads_first, round_up
-from .forward_params import Captured
+from .common import (
+    CPP_TYPES,
+    DTYPE_NAMES,
+    addressable,
+    cache_per_thread,
+    ceil_div,
+    heads_first,
+    is_addressable,
+    round_up,
+)
+from .forward_params import with_captured
 from .forward_variant import Features, Hook, name_dims
 from .pack_mask import MaskBits
-from .rows import Lengths, Packing, Rows
+from .rows import Lengths, Packing, Rows, count_tiles
 
 _SECTION_BYTES = 20 * 2**20  # of Q, dO and dQ's sums, that the tiles at work share in L2
 _LOG2_E = 1.4426950408889634
@@ -44,10 +53,7 @@ _FIELDS = (
 )
 
 
-@functools.cache
-def _params(captured_tensors: int) -> type[ctypes.Structure]:
-    captured = tuple((f"captured{index}", Captured) for index in range(captured_tensors))
-    return type("BackwardParams", (ctypes.Structure,), {"_fields_": _FIELDS + captured})
+_params = functools.cache(functools.partial(with_captured, "BackwardParams", _FIELDS))
 
 
 class BackwardTiling(NamedTuple):
@@ -156,16 +162,12 @@ def choose_backward_variant(
     )
 
 
-def _count_blocks(tokens: int, block: int, ragged_sequences: int) -> int:
-    return tokens // block + ragged_sequences if ragged_sequences else ceil_div(tokens, block)
-
-
 @cache_per_thread
 def _plan(variant: BackwardVariant, device: int, ragged_sequences: int, *sizes: Sizes) -> tuple[Launch, Launch, Launch]:
     """`sizes` has the shapes of Q, K, V and dO, and then their strides."""
     (batch, queries, heads, _), (_, keys, kv_heads, _), tiling = sizes[0], sizes[1], variant.tiling
-    blocks = _count_blocks(queries, tiling.block_queries, ragged_sequences)
-    streams, key_tiles = batch * kv_heads, _count_blocks(keys, tiling.tile_keys, ragged_sequences)
+    blocks = count_tiles(queries, ragged_sequences, tiling.block_queries)
+    streams, key_tiles = batch * kv_heads, count_tiles(keys, ragged_sequences, tiling.tile_keys)
     workers = min(multiprocessors(device), streams * key_tiles)
     launch = Launch(variant.program, device, workers)
 
@@ -201,12 +203,18 @@ def _give_scratch(params: Any, tiling: BackwardTiling, like: torch.Tensor) -> to
     return scratch
 
 
+def _new_gradient(like: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+    gradient = torch.empty_like(like, memory_format=layout)
+    return gradient if is_addressable(gradient) else like.new_empty(like.shape)
+
+
 def run_backward(
     variant: BackwardVariant,
     tensors: tuple[torch.Tensor, ...],
     lses: tuple[torch.Tensor | None, ...],
     scale: float,
     inputs: FeatureInputs,
+    layout: torch.memory_format,
 ) -> list[torch.Tensor]:
     """Returns dQ, dK and dV, with rows padded to 16 bytes.
 
@@ -216,7 +224,7 @@ def run_backward(
     *loaded, out = map(addressable, tensors)
     sizes = (*(tensor.shape for tensor in loaded), *(tensor.stride() for tensor in loaded))
     prepare, launch, finish = _plan(variant, out.get_device(), inputs.ragged.sequences if inputs.ragged else 0, *sizes)
-    params, gradients = launch.params, [tensor.new_empty(tensor.shape) for tensor in loaded[:3]]
+    params, gradients = launch.params, [_new_gradient(tensor, layout) for tensor in loaded[:3]]
     params.dq, params.dk, params.dv = (Gradient(Rows.of(tensor), tensor.shape[3]) for tensor in gradients)
     params.out_rows, params.dout_rows = Rows.of(out), Rows.of(loaded[3])
     params.lse, params.dlse, params.delta = (None if tensor is None else tensor.data_ptr() for tensor in lses)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import Any
 
 import torch
 
@@ -48,7 +49,9 @@ _FIELDS = (
 )
 
 
-@functools.cache
-def forward_params(captured_tensors: int) -> type[ctypes.Structure]:
+def with_captured(name: str, fields: tuple[Any, ...], captured_tensors: int) -> type[ctypes.Structure]:
     captured = tuple((f"captured{index}", Captured) for index in range(captured_tensors))
-    return type("ForwardParams", (ctypes.Structure,), {"_fields_": _FIELDS + captured})
+    return type(name, (ctypes.Structure,), {"_fields_": fields + captured})
+
+
+forward_params = functools.cache(functools.partial(with_captured, "ForwardParams", _FIELDS))

@@ -103,9 +103,9 @@ class Pages(ctypes.Structure):
         return cls(None, 0, count, size, *reciprocal(size))
 
 
-def count_tiles(rows: int, ragged_sequences: int) -> int:
+def count_tiles(rows: int, ragged_sequences: int, tile_rows: int = TILE_ROWS) -> int:
     """The tiles of one dense sequence, or the most that `find_tile` numbers in a ragged batch."""
-    return rows // TILE_ROWS + ragged_sequences if ragged_sequences else ceil_div(rows, TILE_ROWS)
+    return rows // tile_rows + ragged_sequences if ragged_sequences else ceil_div(rows, tile_rows)
 
 
 def choose_packing(queries: int, group: int, ragged: bool, windowed: bool, mask_by_head: bool) -> int:
