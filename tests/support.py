@@ -67,6 +67,12 @@ def ragged_reference(q, k, v, cu_seqlens_q, cu_seqlens_k, mask=None, **features)
     return out, lse
 
 
+def chunk_mask(queries, keys, chunk, device):
+    """Of upstream's attention_chunk."""
+    positions = torch.arange(keys - queries, keys, device=device)
+    return positions[:, None] // chunk == torch.arange(keys, device=device) // chunk if chunk else None
+
+
 def draw(shape, device, data="noise"):
     values = torch.randn(shape, device=device)
     if data == "biased":

@@ -1,6 +1,6 @@
 """Attention kernels for NVIDIA Hopper GPUs. Importing the package does not touch CUDA."""
 
-from . import distributed
+from . import compat, distributed, integrations
 from ._forward import forward, forward_varlen
 from ._merge import merge_states
 from ._packed_mask import PackedMask, pack_mask
@@ -12,10 +12,12 @@ __all__ = [
     "PackedMask",
     "TransposedV",
     "append_kv",
+    "compat",
     "distributed",
     "forward",
     "forward_paged",
     "forward_varlen",
+    "integrations",
     "merge_states",
     "pack_mask",
     "precompile",

@@ -46,6 +46,10 @@ def check_dtype(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} has dtype {dtype}; the supported dtypes are {', '.join(map(str, DTYPE_NAMES))}")
 
 
+def is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0) and not torch.version.hip
+
+
 def check_device(name: str, device: torch.device) -> None:
     if not torch.compiler.is_compiling():  # an operator checks it when it runs
         _check_device(name, device)
@@ -57,8 +61,8 @@ def _check_device(name: str, device: torch.device) -> None:
         return
     if device.type != "cuda":
         raise ValueError(f"{name} is on {device}; fa3 accepts CUDA and CPU tensors")
-    major, minor = torch.cuda.get_device_capability(device)
-    if (major, minor) != (9, 0) or torch.version.hip:
+    if not is_hopper(device):
+        major, minor = torch.cuda.get_device_capability(device)
         raise RuntimeError(
             f"{name} is on {device}, which is an {torch.cuda.get_device_name(device)} of compute capability "
             f"{major}.{minor}; fa3's kernels need a Hopper GPU (9.0), such as an H100 or H200"

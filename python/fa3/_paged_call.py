@@ -7,12 +7,13 @@ import torch
 
 from ._attend import attend_in_shape, gather_scales
 from ._checks import MAX_LENGTH, check_flag, is_integer, reads_values
+from ._kernels.call import Scales
 from ._kernels.parts import ANY_PARTS
 from ._kernels.rows import Paged, Ragged
 from ._options import Options, check_options
 from ._paged_cache import check_cache, check_pages
 from ._ragged import check_lengths, check_longest, check_offset_tensor, check_offset_values, mask_extent
-from ._validate import Descale, check_out, check_paged_inputs
+from ._validate import Descale, Problem, check_out, check_paged_inputs
 
 
 class PagedCall(NamedTuple):
@@ -28,7 +29,8 @@ class PagedCall(NamedTuple):
     return_lse: bool
 
 
-def run_paged_call(q: torch.Tensor, cache: tuple[torch.Tensor, ...], out: torch.Tensor | None, call: PagedCall) -> Any:
+def check_paged_call(q: Any, cache: tuple[Any, ...], out: Any, call: PagedCall) -> tuple[Problem, Scales, Options]:
+    """All but the values of its tensors."""
     offsets, longest, num_splits, batch_invariant, options, softmax_scale, descales, return_lse = call
     check_cache(*cache)
     k_cache, v_cache, table, lengths = cache
@@ -48,10 +50,14 @@ def run_paged_call(q: torch.Tensor, cache: tuple[torch.Tensor, ...], out: torch.
     if out is not None:
         check_out(out, q, problem.value_dim)
     scores_shape = (batch, problem.heads, longest if ragged else problem.queries, None)
-    checked = check_options(q, scores_shape, ragged, paged, *options)
+    return problem, scales, check_options(q, scores_shape, ragged, paged, *options)
+
+
+def run_paged_call(q: torch.Tensor, cache: tuple[torch.Tensor, ...], out: torch.Tensor | None, call: PagedCall) -> Any:
+    problem, scales, options = check_paged_call(q, cache, out, call)
     if reads_values(q):
-        _check_requests(checked, k_cache, problem.queries, longest, options[4])
-    return attend_in_shape(problem, q, k_cache, v_cache, out, scales, checked, False, False, return_lse)
+        _check_requests(options, cache[0], problem.queries, call.longest, call.options[4])
+    return attend_in_shape(problem, q, cache[0], cache[1], out, scales, options, False, False, call.return_lse)
 
 
 def check_splitting(num_splits: Any, batch_invariant: Any) -> int:

@@ -16,11 +16,9 @@ def check_offsets(
     q: torch.Tensor, k: torch.Tensor, offsets: tuple[Any, Any], longest: tuple[Any, Any], mask: Any
 ) -> None:
     """Reads their values only if they are on the CPU, or FA3_CHECK asks for it."""
-    for side, tensor, most in zip("qk", offsets, longest, strict=True):
-        check_offset_tensor(f"cu_seqlens_{side}", tensor, q, "q")
-        check_longest(f"max_seqlen_{side}", most)
-    if offsets[1].shape != offsets[0].shape:
-        raise ValueError(f"cu_seqlens_k has {len(offsets[1])} offsets, but must have cu_seqlens_q's {len(offsets[0])}")
+    check_offset_pair(q, offsets)
+    check_longest("max_seqlen_q", longest[0])
+    check_longest("max_seqlen_k", longest[1])
     if not reads_values(q):
         return
     covered = mask_extent(mask)
@@ -29,6 +27,13 @@ def check_offsets(
         check_offset_values(f"cu_seqlens_{side}", values, side, tokens)
         lengths = [end - start for start, end in itertools.pairwise(values)]
         check_lengths(f"cu_seqlens_{side}", lengths, mask_size, f"max_seqlen_{side}", most)
+
+
+def check_offset_pair(q: torch.Tensor, offsets: tuple[Any, Any]) -> None:
+    check_offset_tensor("cu_seqlens_q", offsets[0], q, "q")
+    check_offset_tensor("cu_seqlens_k", offsets[1], q, "q")
+    if offsets[1].shape != offsets[0].shape:
+        raise ValueError(f"cu_seqlens_k has {len(offsets[1])} offsets, but must have cu_seqlens_q's {len(offsets[0])}")
 
 
 def check_longest(name: str, longest: Any) -> None:

@@ -1,0 +1,91 @@
+"""Upstream's arguments in fa3's terms, and checks of those that fa3's own functions never see."""
+
+from typing import Any
+
+import torch
+
+from .._checks import MAX_LENGTH, check_same_device, check_tensor, is_integer, reads_values
+from .._options import NO_WINDOW, check_window_type
+
+
+def shared_options(
+    qv: Any, softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, descales: tuple[Any, Any, Any]
+) -> dict[str, Any]:
+    if qv is not None:
+        raise NotImplementedError("qv is given, but fa3 has no second query term; only None is accepted")
+    check_window_type(window_size)
+    window = (max(window_size[0], -1), max(window_size[1], -1))
+    return {
+        "softmax_scale": softmax_scale,
+        "causal": as_flag(causal),
+        "window_size": NO_WINDOW if window == NO_WINDOW else window,
+        "softcap": softcap,
+        "q_descale": descales[0],
+        "k_descale": descales[1],
+        "v_descale": descales[2],
+    }
+
+
+def as_flag(value: Any) -> Any:
+    """Upstream takes 0 and 1 too."""
+    return bool(value) if is_integer(value) and value in (0, 1) else value
+
+
+def as_length(value: Any) -> Any:
+    """Upstream takes a tensor of one element too."""
+    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+
+
+def check_chunk(chunk: Any) -> int:
+    if not is_integer(chunk):
+        raise TypeError(f"attention_chunk must be an integer, got {type(chunk).__name__}")
+    if chunk < 0:
+        raise ValueError(f"attention_chunk must be positive, or 0 for none, got {chunk}")
+    return min(chunk, MAX_LENGTH)
+
+
+def checks_values(tensor: torch.Tensor) -> bool:
+    return not torch.compiler.is_compiling() and reads_values(tensor)
+
+
+def check_per_sequence(name: str, values: Any, batch: int, device: torch.device) -> None:
+    check_tensor(name, values)
+    if values.dtype != torch.int32:
+        raise TypeError(f"{name} has dtype {values.dtype}, but must be torch.int32")
+    if values.shape != (batch,):
+        raise ValueError(f"{name} has shape {tuple(values.shape)}, but must be (batch,) = ({batch},)")
+    check_same_device(name, values.device, device)
+
+
+def check_range(name: str, values: torch.Tensor, most: torch.Tensor | int) -> None:
+    if not checks_values(values):
+        return
+    bounds = most.tolist() if isinstance(most, torch.Tensor) else [most] * len(values)
+    for index, (value, bound) in enumerate(zip(values.tolist(), bounds, strict=True)):
+        if not 0 <= value <= bound:
+            raise ValueError(f"{name}[{index}] is {value}, but must be from 0 to {bound}")
+
+
+def descales_of_parts(options: dict[str, Any], owners: torch.Tensor, batch: int) -> dict[str, Any]:
+    """For a batch whose sequences were cut into parts. `owners` has each part's sequence."""
+    found = {}
+    for name in ("q_descale", "k_descale", "v_descale"):
+        descale = options[name]
+        if isinstance(descale, torch.Tensor) and descale.numel() > 1:
+            if descale.ndim != 2 or len(descale) != batch:
+                raise ValueError(
+                    f"{name} has shape {tuple(descale.shape)}, but must be a scalar or (batch, kv_heads) "
+                    f"with a batch of {batch}"
+                )
+            found[name] = descale[owners]
+    return found
+
+
+def even_offsets(batch: int, length: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(batch + 1, dtype=torch.int32, device=device) * length
+
+
+def as_dense(results: tuple[torch.Tensor, torch.Tensor], q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The results of dense queries that were run as a ragged batch."""
+    out, lse = results
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()

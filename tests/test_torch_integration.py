@@ -1,0 +1,241 @@
+"""fa3.integrations.torch. Without a GPU, the operators that SDPA would choose on one are served on the CPU."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from fa3.integrations.torch import activate, deactivate
+from support import BF16, FP16, TOLERANCE, error, make_inputs, make_ragged, ragged_reference, reference
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="needs PyTorch 2.9")
+
+
+class DeclinedError(Exception):
+    pass
+
+
+class NoKernel:
+    def call_boxed(self, *_, **__):
+        raise DeclinedError
+
+
+@pytest.fixture
+def served(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr("fa3.integrations.torch._DISPATCH_KEY", "CPU")
+        monkeypatch.setattr("torch.library.get_kernel", lambda *_: NoKernel())
+    yield device
+    deactivate()
+
+
+def fa3_kernels(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    return sum(event.name == "fa3_kernel" for event in profile.events())
+
+
+def heads_first(device, dtype=BF16, contiguous=False, **sizes):
+    inputs = (x.transpose(1, 2) for x in make_inputs(device, dtype, batch=2, data="spiky", **sizes))
+    return [(x.contiguous() if contiguous else x).detach().requires_grad_() for x in inputs]
+
+
+def check_with_gradients(attend, inputs, exact):
+    """Returns the output and the gradients."""
+    out, leaves = attend(*inputs), [x.detach().double().requires_grad_() for x in inputs]
+    dout, want = torch.randn_like(out), exact(*leaves)
+    found = (out.detach(), *torch.autograd.grad(out, inputs, dout))
+    for got, wanted in zip(found, (want.detach(), *torch.autograd.grad(want, leaves, dout.double())), strict=True):
+        assert error(got, wanted) < 2 * TOLERANCE[out.dtype]
+    return found
+
+
+def top_left(causal, scale=None):
+    def attend(q, k, v):
+        mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril() if causal else None
+        return reference(*(x.transpose(1, 2) for x in (q, k, v)), False, scale, mask=mask)[0].transpose(1, 2)
+
+    return attend
+
+
+lengths = pytest.mark.parametrize(("queries", "keys"), [(200, 200), (70, 200), (200, 70)])
+
+
+@lengths
+@pytest.mark.parametrize(("causal", "contiguous"), [(False, True), (True, False), (True, True)])
+def test_the_cudnn_operator_aligns_top_left_and_keeps_strides(served, queries, keys, causal, contiguous):
+    inputs = heads_first(served, contiguous=contiguous, queries=queries, keys=keys, heads=4, kv_heads=2)
+
+    def attend(*inputs):
+        return aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, causal, scale=0.1)[0]
+
+    with activate():
+        found = check_with_gradients(attend, inputs, top_left(causal, 0.1))
+    assert [x.stride() for x in found] == [x.stride() for x in (inputs[0], *inputs)]
+
+
+@lengths
+def test_the_flash_operator_aligns_bottom_right(served, queries, keys):
+    inputs = [x.transpose(1, 2) for x in heads_first(served, FP16, contiguous=True, queries=queries, keys=keys)]
+
+    def attend(*inputs):
+        return aten._flash_attention_forward(*inputs, None, None, queries, keys, 0.0, True, False)[0]
+
+    with activate():
+        found = check_with_gradients(attend, inputs, lambda *x: reference(*x, True)[0])
+    assert [x.stride() for x in found] == [x.stride() for x in (inputs[0], *inputs)]
+
+
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (20, 3)])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_varlen_attn(served, window, compiled):
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    *inputs, q_offsets, k_offsets = make_ragged(served, BF16, [50, 1, 130], [70, 9, 130])
+
+    def attend(*inputs):
+        return varlen.varlen_attn(*inputs, q_offsets, k_offsets, 130, 130, window_size=window)
+
+    def check():
+        check_with_gradients(
+            torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend,
+            [x.requires_grad_() for x in inputs],
+            lambda *x: ragged_reference(*x, q_offsets, k_offsets, window_size=window)[0],
+        )
+
+    with activate():
+        assert check() is None if served == "cpu" else fa3_kernels(check) >= 4
+
+
+def test_the_ragged_cudnn_operators(served):
+    q, k, v, *offsets = make_ragged(served, BF16, [50, 130])
+    with activate():
+        out, lse, *_, seed, _, _ = aten._cudnn_attention_forward(q, k, v, None, *offsets, 130, 130, True)
+        found = aten._cudnn_attention_backward(out, q, k, v, out, lse, seed, seed, None, *offsets, 130, 130, 0.0, False)
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    want = ragged_reference(*leaves, *offsets)[0]
+    for got, wanted in zip(
+        (out, *found), (want.detach(), *torch.autograd.grad(want, leaves, out.double())), strict=True
+    ):
+        assert error(got, wanted) < 2 * TOLERANCE[BF16]
+
+
+def test_switching_on_and_off(served):
+    def is_active():
+        return torch._C._dispatch_dump("aten::_flash_attention_forward") != before
+
+    before = torch._C._dispatch_dump("aten::_flash_attention_forward")
+    with pytest.raises(KeyError), activate():
+        with activate():
+            assert is_active()
+        assert is_active()
+        raise KeyError
+    assert not is_active()
+    first = activate()
+    deactivate(), deactivate()
+    second = activate()
+    first.remove()
+    assert is_active()
+    second.remove()
+    assert not is_active()
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_what_is_declined(served):
+    q, k, v = make_inputs(served, queries=8)
+    with activate():
+        for call in (
+            lambda: aten._flash_attention_forward(q, k, v, None, None, 8, 8, 0.1, False, False),
+            lambda: aten._flash_attention_forward(q, k, v, None, None, 8, 8, 0.0, False, False, alibi_slopes=q),
+            lambda: aten._scaled_dot_product_cudnn_attention(q, k, v, q, True),
+            lambda: aten._scaled_dot_product_cudnn_attention(q.float(), k.float(), v.float(), None, True),
+        ):
+            with pytest.raises(DeclinedError):
+                call()
+
+
+@pytest.mark.gpu
+@lengths
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("backend", [None, SDPBackend.FLASH_ATTENTION])
+def test_sdpa_runs_our_kernels(queries, keys, causal, backend):
+    inputs = heads_first("cuda", queries=queries, keys=keys, heads=4, kv_heads=2)
+
+    def check():
+        check_with_gradients(lambda *x: sdpa(*x, is_causal=causal, enable_gqa=True), inputs, top_left(causal))
+
+    backends = [backend] if backend and (queries == keys or not causal) else None
+    with activate(), sdpa_kernel(backends) if backends else torch.enable_grad():
+        assert fa3_kernels(check) >= 4  # the forward, and the backward's three
+    assert fa3_kernels(check) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes", [{"dim": 192, "value_dim": 128}, {"dim": 72}, {"dim": 20}, {"queries": 1, "keys": 999}], ids=str
+)
+def test_sdpa_on_other_shapes(sizes):
+    inputs = heads_first("cuda", contiguous=True, **sizes)
+    with activate():
+        assert fa3_kernels(lambda: check_with_gradients(sdpa, inputs, top_left(False))) >= 4
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_compiled_graph_follows_the_switch():
+    inputs = heads_first("cuda", contiguous=True)
+    attend = torch.compile(lambda *x: sdpa(*x, is_causal=True) * 1, fullgraph=True)
+
+    def check():
+        check_with_gradients(attend, inputs, top_left(True))
+
+    check()
+    with activate():
+        assert fa3_kernels(check) >= 4
+    assert fa3_kernels(check) == 0
+
+
+@pytest.mark.gpu
+def test_unsupported_calls_get_pytorchs_own_results():
+    inputs = heads_first("cuda")
+    mask = torch.rand(200, 200, device="cuda") < 0.5
+
+    def with_cudnn_alone():
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            sdpa(*inputs).sum().backward()
+
+    for attend in (
+        lambda: sdpa(*inputs, dropout_p=0.5),
+        lambda: sdpa(*(x.float() for x in inputs)),
+        lambda: sdpa(*inputs, attn_mask=mask),
+        sdpa_kernel(SDPBackend.FLASH_ATTENTION)(lambda: sdpa(*inputs, dropout_p=0.5)),
+    ):
+        results = []
+
+        def run(attend=attend, results=results):
+            torch.manual_seed(0)
+            out = attend()
+            results.append((out, *torch.autograd.grad(out.sum(), inputs)))
+
+        run()
+        with activate():
+            assert fa3_kernels(run) == 0
+        torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
+    with activate():
+        assert fa3_kernels(with_cudnn_alone) == 0
+
+
+@pytest.mark.gpu
+def test_deterministic_algorithms():
+    inputs = heads_first("cuda", queries=2048)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with activate():
+            first, second = (torch.autograd.grad(sdpa(*inputs).sum(), inputs) for _ in range(2))
+            assert fa3_kernels(lambda: sdpa(*inputs)) and math.isfinite(float(first[0].sum()))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, first, second))
