@@ -39,6 +39,10 @@ def test_precompile_covers_what_features_launch(monkeypatch):
     assert "the fp16 softcap backward pass for head dim 96" in {program.title for program in programs}
 
     programs.clear()
+    _main(["precompile", "--dtype", "bf16", "--head-dim", "64", "--features", "sampling", "segment_gemm"])
+    assert [sum(word in program.title for program in programs) for word in ("sampling", "GEMM")] == [4, 6]
+
+    programs.clear()
     _main(["precompile", "--dtype", "bf16", "--head-dim", "64", "--features", "paged", "--cache-dtype", "e5m2"])
     kernels = {f"bf16 on e5m2 {kind} for head dim 64" for kind in ("paged decoding", "causal paged gathered attention")}
     assert kernels < {program.title for program in programs}

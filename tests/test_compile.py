@@ -17,6 +17,8 @@ from fa3._kernels.pack_mask import pack_mask_program
 from fa3._kernels.parts import combine_program
 from fa3._kernels.plan import plan_program
 from fa3._kernels.quantize import quantize_programs
+from fa3._kernels.sampling import sampling_program
+from fa3._kernels.segment_gemm import segment_gemm_program
 from fa3._kernels.tiles import HEAD_DIMS
 from fa3._kernels.transpose import transpose_program
 from fa3._score_mod.cpp import write_hook
@@ -81,6 +83,10 @@ PROGRAMS = [
     append_program(BF16, FP8, True),
     append_program(FP16, FP16, False),
     pack_mask_program(),
+    sampling_program("filter_rows", torch.float32),
+    sampling_program("verify_chain", BF16),
+    segment_gemm_program(BF16, True, 256),
+    segment_gemm_program(FP16, False, 64),
 ]
 
 

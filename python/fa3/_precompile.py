@@ -22,10 +22,23 @@ from ._kernels.pack_mask import pack_mask_program
 from ._kernels.parts import combine_program
 from ._kernels.plan import plan_program
 from ._kernels.quantize import quantize_programs
+from ._kernels.sampling import KERNELS, sampling_program
+from ._kernels.segment_gemm import TILE_COLUMNS, segment_gemm_program
 from ._kernels.tiles import HEAD_DIMS, MAX_HEAD_DIM
 from ._kernels.transpose import transpose_program
 
-FEATURES = ("varlen", "window_size", "softcap", "sinks", "mask", "paged", "backward", "deterministic")
+FEATURES = (
+    "varlen",
+    "window_size",
+    "softcap",
+    "sinks",
+    "mask",
+    "paged",
+    "backward",
+    "deterministic",
+    "sampling",
+    "segment_gemm",
+)
 
 
 def precompile(
@@ -44,7 +57,8 @@ def precompile(
 
     `dtypes` (of the inputs) and `causal` narrow the choice; None means all. `head_dims` are numbers or pairs of Q's
     and V's; None means 64, 128 and 256. `features` names what the calls use together, out of "varlen", "window_size",
-    "softcap", "sinks", "mask", "paged", "backward" and "deterministic". `cache_dtype` is that of a paged FP8 cache.
+    "softcap", "sinks", "mask", "paged", "backward" and "deterministic"; "sampling" and "segment_gemm" add those
+    kernels. `cache_dtype` is that of a paged FP8 cache.
     `fp8` and `fast_softmax` add the kernels for those options of `forward`. `jobs` defaults to the number of cores, and
     `progress` goes to stderr. Returns how many kernels were not in the cache yet.
     """
@@ -61,14 +75,24 @@ def precompile(
         )
     dims = _dim_pairs(HEAD_DIMS if head_dims is None else head_dims)
     programs: list[Program] = []
-    kinds = itertools.product(_choices("dtypes", dtypes, tuple(DTYPE_NAMES)), dims, _feature_sets(names, causal))
+    chosen = _choices("dtypes", dtypes, tuple(DTYPE_NAMES))
+    kinds = itertools.product(chosen, dims, _feature_sets(names, causal))
     for dtype, pair, used in kinds:
         for quantizes, is_fast in itertools.product({False, fp8}, {False, fast_softmax}):
             programs += programs_for(dtype, pair, used, quantizes, is_fast, cache_dtype)
         if {"backward", "deterministic"} & set(names) and dtype != FP8 and "paged" not in names:
             variant = choose_backward_variant(dtype, *pair, used, None, "deterministic" in names)
             programs += (variant.program, *variant.passes)
+    programs += _other_programs(names, chosen)
     return compile_missing(programs, jobs, progress)
+
+
+def _other_programs(names: list[str], dtypes: list[torch.dtype]) -> Iterator[Program]:
+    wide = [dtype for dtype in dtypes if dtype != FP8]
+    if "sampling" in names:
+        yield from itertools.starmap(sampling_program, itertools.product(KERNELS, (torch.float32, *wide)))
+    if "segment_gemm" in names:
+        yield from itertools.starmap(segment_gemm_program, itertools.product(wide, (True, False), TILE_COLUMNS))
 
 
 def _feature_sets(names: list[str], causal: bool | None) -> Iterator[Features]:

@@ -15,6 +15,7 @@ _CPP_TYPES: dict[type, str] = {
     ctypes.c_int64: "int64_t",
     ctypes.c_uint64: "uint64_t",
     ctypes.c_float: "float",
+    ctypes.c_double: "double",
     ctypes.c_void_p: "void*",
     TensorMap: "TensorMap",
 }

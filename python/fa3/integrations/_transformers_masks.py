@@ -1,6 +1,5 @@
 """Turns transformers' mask functions into fa3's options where it knows them, and into a boolean tensor elsewhere."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -52,7 +51,6 @@ def make_mask(
     )
 
 
-@functools.cache
 def _check_model(config: type) -> None:
     """A model that does its own attention would take no mask to mean that all keys are seen."""
     code = sys.modules.get(config.__module__.replace(".configuration_", ".modeling_"))

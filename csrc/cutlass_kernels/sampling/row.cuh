@@ -1,0 +1,55 @@
+// A row of weights, shared out among the threads of a cluster. Each pass reads it again, mostly from L1.
+#pragma once
+
+#include "csrc/cutlass_kernels/common.cuh"
+
+namespace fa3 {
+
+// Weights are handled by their bits, which sort as they do. Zero stands for all that cannot be drawn.
+using Key = uint32_t;
+constexpr Key kSmallestKey = 0x00800000, kInfiniteKey = 0x7f800000;
+
+CUTE_DEVICE Key key_of(float weight) {
+  Key const bits = __float_as_uint(weight);
+  return bits - kSmallestKey <= kInfiniteKey - kSmallestKey ? ::min(bits, kInfiniteKey - 1) : 0;
+}
+
+CUTE_DEVICE double weight_of(Key key) { return __uint_as_float(key); }
+
+CUTE_DEVICE int cluster_blocks() { return cluster_shape().x; }
+
+// Of one of the rows that `source` describes. Strides count elements.
+template <class Element>
+struct Probabilities {
+  Element const* data;
+
+  template <class Source>
+  static CUTE_DEVICE Probabilities of(Source const& source, int batch, int position = 0) {
+    return {static_cast<Element const*>(source.data) + batch * source.batch_stride + position * source.position_stride};
+  }
+
+  CUTE_DEVICE Key operator()(int token) const { return key_of(float(data[token])); }
+};
+
+// Calls visit(token, key) for this thread's tokens, always in the same order. Past the row's end the key is zero.
+template <int Threads, class Row, class Visit>
+CUTE_DEVICE void for_own_tokens(Row const& row, int vocabulary, Visit visit) {
+  constexpr int in_flight = 8;
+  int const first = block_rank_in_cluster() * in_flight * Threads + threadIdx.x;
+  CUTE_NO_UNROLL
+  for (int base = first; base < vocabulary; base += cluster_blocks() * in_flight * Threads) {
+    Key keys[in_flight];
+    CUTE_UNROLL
+    for (int i = 0; i < in_flight; ++i) keys[i] = row(::min(base + i * Threads, vocabulary - 1));
+    CUTE_UNROLL
+    for (int i = 0; i < in_flight; ++i) visit(base + i * Threads, base + i * Threads < vocabulary ? keys[i] : 0);
+  }
+}
+
+// The same variable in another block of the cluster.
+template <class Value>
+CUTE_DEVICE Value const& in_block(Value const& own, int rank) {
+  return *static_cast<Value const*>(__cluster_map_shared_rank(&own, rank));
+}
+
+}  // namespace fa3

@@ -1,0 +1,47 @@
+"""The Python samples of each page run, one after the other, and its links lead somewhere."""
+
+import re
+
+import pytest
+import torch.distributed as dist
+
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+def test_samples_run(page, device, one_rank):
+    names = {}
+    for sample in samples(page):
+        try:
+            exec(compile(sample.replace('"cuda"', f'"{device}"'), page.name, "exec"), names)
+        except (OSError, ModuleNotFoundError) as error:
+            if "from_pretrained" not in sample:
+                raise
+            pytest.skip(f"the samples ran up to one that needs a pretrained model: {error}")
+    results = [names[name] for name in ("out", "tokens", "update") if name in names]
+    assert results and all(result.isfinite().all() for result in results)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
