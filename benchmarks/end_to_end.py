@@ -17,7 +17,7 @@ from .measure import has_hopper
 from .report import table, times
 
 CONTENDERS = ("sdpa", "fa3", "sdpa+activate")
-_ROUNDS, _TOLERANCE = 5, 0.05
+_ROUNDS, _TOLERANCE = 7, 0.05
 Work = Callable[[], torch.Tensor]
 
 

@@ -15,17 +15,13 @@ CUTE_DEVICE float& stored_lse(Params const& params, bool ragged, int batch, int 
 // Block `index` of `blocks` does its share of a ragged batch.
 template <int Threads, class Params>
 CUTE_DEVICE void clear_unused_tokens(Params const& params, int index, int blocks) {
-  auto const& lengths = params.q_lengths;
-  Span const last = span_of<true>(lengths, lengths.sequences - 1);
-  int const begin = span_of<true>(lengths, 0).start, used = ::max(last.start + last.length - begin, 0);
-  for (int unused = index; unused < lengths.tokens - used; unused += blocks) {
-    int const token = unused < begin ? unused : unused + used;
+  for_unused_tokens(params.q_lengths, index, blocks, [&](int token) {
     for (uint32_t at = threadIdx.x; at < params.heads * params.out_units; at += Threads) {
       int const head = at / params.out_units, unit = at % params.out_units;
       reinterpret_cast<uint4*>(row_address(params.out_rows, 0, token, head))[unit] = {};
       if (params.lse != nullptr && unit == 0) stored_lse(params, true, 0, 0, {token, head}) = minus_infinity();
     }
-  }
+  });
 }
 
 }  // namespace fa3

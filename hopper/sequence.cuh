@@ -18,4 +18,13 @@ struct Sequence {
   }
 };
 
+// Visits the tokens of a ragged batch that lie outside its sequences. Block `index` of `blocks` does its share.
+template <class Lengths, class Visit>
+CUTE_DEVICE void for_unused_tokens(Lengths const& lengths, int index, int blocks, Visit visit) {
+  Span const last = span_of<true>(lengths, lengths.sequences - 1);
+  int const begin = span_of<true>(lengths, 0).start, used = ::max(last.start + last.length - begin, 0);
+  for (int unused = index; unused < lengths.tokens - used; unused += blocks)
+    visit(unused < begin ? unused : unused + used);
+}
+
 }  // namespace fa3

@@ -121,7 +121,7 @@ def poisoned_like(q, value_dim=None):
 
 
 def error(got, want):
-    return float((got.double() - want).norm() / want.norm().clamp(min=1e-300))
+    return float(((got.double() - want).norm() / want.norm().clamp(min=1e-300)).detach())
 
 
 def compare(got, wanted, tolerance, lse_slack=_LSE_SLACK, softcap=None):

@@ -161,6 +161,13 @@ def test_fp8_with_descales_and_chunks(device):
     assert error(out, reference(*scaled, mask=chunk_mask(8, 64, 20, device))[0]) < TOLERANCE[FP8]
 
 
+def test_rotating_fp8_saturates(device):
+    new = torch.full((1, 1, 1, 128), 448.0, device=device).to(FP8)
+    caches, table = torch.zeros(2, 1, 4, 1, 128, device=device).to(FP8), torch.full((4, 32), 0.75, device=device)
+    flash_attn_with_kvcache(new, *caches, new, new, None, table, table, cache_seqlens=0)
+    assert caches[0, 0, 0, 0].float().tolist() == [0, 448] * 32 + [448] * 64
+
+
 NEW, TABLE = torch.ones(2, 1, 2, 128).to(BF16), torch.ones(8, 16).to(BF16)
 APPEND = {"k": NEW, "v": NEW, "cache_seqlens": 9}
 

@@ -9,14 +9,14 @@ from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
 from fa3._kernels.append import append_program
 from fa3._kernels.backward import choose_backward_variant
+from fa3._kernels.call import combine_program
 from fa3._kernels.decode import choose_decode_variant
-from fa3._kernels.forward_params import forward_params
 from fa3._kernels.forward_variant import Features, choose_variant
 from fa3._kernels.merge import merge_program
 from fa3._kernels.pack_mask import pack_mask_program
-from fa3._kernels.parts import combine_program
 from fa3._kernels.plan import plan_program
 from fa3._kernels.quantize import quantize_programs
+from fa3._kernels.rotary import rotary_program
 from fa3._kernels.sampling import sampling_program
 from fa3._kernels.segment_gemm import segment_gemm_program
 from fa3._kernels.tiles import HEAD_DIMS
@@ -76,13 +76,14 @@ PROGRAMS = [
     *(transpose_program(dim) for dim in HEAD_DIMS),
     transpose_program(72, ragged=True),
     plan_program(ragged=True, paged=True),
-    *(combine_program(BF16, forward_params(0), few_rows) for few_rows in (False, True)),
+    *(combine_program(BF16, few_rows) for few_rows in (False, True)),
     *(choose_decode_variant(*mode).program for mode in DECODE_MODES),
     choose_variant(BF16, 128, 128, PAGED._replace(gathered=True)).program,
     merge_program(BF16),
     append_program(BF16, FP8, True),
     append_program(FP16, FP16, False),
     pack_mask_program(),
+    rotary_program(FP8, torch.float32),
     sampling_program("filter_rows", torch.float32),
     sampling_program("verify_chain", BF16),
     segment_gemm_program(BF16, True, 256),

@@ -34,13 +34,7 @@ CUTE_DEVICE void append_token(Side const& side, int heads, int batch, int token,
 template <class Config, class Params>
 CUTE_DEVICE void append_kv(Params const& params) {
   wait_for_previous_kernel();
-  auto const& lengths = params.lengths;
-  int batch = blockIdx.x / lengths.tokens, token = blockIdx.x % lengths.tokens;
-  Span span{0, lengths.tokens};
-  if (lengths.offsets != nullptr) {
-    batch = last_at_most(token, lengths.sequences, [&](int each) { return span_of<true>(lengths, each).start; });
-    span = span_of<true>(lengths, batch);
-  }
+  auto const [batch, token, span] = token_of_block(params.lengths);
   int const present = static_cast<int const*>(params.cache_seqlens)[batch * params.seqlens_stride];
   uint32_t const nth = token - span.start, position = present + nth, entry = position / params.page_size;
   if (nth >= span.length || present < 0 || entry >= params.table_entries) return;

@@ -45,6 +45,21 @@ CUTE_DEVICE int last_at_most(uint32_t value, int count, Rising rising) {
   return found;
 }
 
+struct TokenPlace {
+  int batch, token;
+  Span span;  // which a ragged batch's token may lie outside
+};
+
+// For a grid of one block to each token of a batch, which is ragged if it has offsets. The whole warp takes part.
+template <class Lengths>
+CUTE_DEVICE TokenPlace token_of_block(Lengths const& lengths) {
+  int const token = blockIdx.x % lengths.tokens;
+  if (lengths.offsets == nullptr) return {int(blockIdx.x / lengths.tokens), token, {0, lengths.tokens}};
+  int const batch =
+      last_at_most(token, lengths.sequences, [&](int each) { return span_of<true>(lengths, each).start; });
+  return {batch, token, span_of<true>(lengths, batch)};
+}
+
 struct SequenceTile {
   int batch, tile;
   Span span;

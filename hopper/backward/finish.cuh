@@ -7,14 +7,10 @@ namespace fa3 {
 
 template <int Threads, class Gradient, class Lengths>
 CUTE_DEVICE void clear_outside_sequences(Gradient const& to, Lengths const& lengths, uint32_t heads) {
-  Span const last = span_of<true>(lengths, lengths.sequences - 1);
-  int const begin = span_of<true>(lengths, 0).start, used = ::max(last.start + last.length - begin, 0);
-  int const warps = Threads / 32, warp = threadIdx.x / 32;
-  for (int unused = blockIdx.x; unused < lengths.tokens - used; unused += gridDim.x) {
-    for (int head = warp; head < heads; head += warps) {
-      clear_gradient(to, 0, head, {unused < begin ? unused : unused + used, 1}, lane_index(), 32);
-    }
-  }
+  for_unused_tokens(lengths, blockIdx.x, gridDim.x, [&](int token) {
+    for (int head = threadIdx.x / 32; head < heads; head += Threads / 32)
+      clear_gradient(to, 0, head, {token, 1}, lane_index(), 32);
+  });
 }
 
 // A warp has one slice.

@@ -68,7 +68,7 @@ def attend(
     return (out if result is out else out.copy_(result)), lse
 
 
-def attend_in_shape(
+def attend_as_given(
     problem: Problem,
     q: torch.Tensor,
     k: torch.Tensor,

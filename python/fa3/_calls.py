@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._attend import attend, attend_in_shape, gather_scales
+from ._attend import attend, attend_as_given, gather_scales
 from ._backward import gradients
 from ._checks import check_flag
 from ._kernels.call import Scales
@@ -49,7 +49,7 @@ def run_call(
 ) -> Any:
     problem, scales, options = check_call(q, k, v, out, call)
     fp8, fast_softmax, _, return_lse = call.modes
-    return attend_in_shape(problem, q, k, v, out, scales, options, fp8, fast_softmax, return_lse)
+    return attend_as_given(problem, q, k, v, out, scales, options, fp8, fast_softmax, return_lse)
 
 
 def run_plain_call(

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ._kernels.call import UNBOUNDED, Division
+from ._checks import MAX_LENGTH
+from ._kernels.call import Division
 from ._kernels.decode import DECODE_ROWS, DecodeVariant, choose_decode_variant
 from ._kernels.forward_variant import Features, ForwardVariant, choose_variant
 from ._kernels.parts import ANY_PARTS, SLOTS_PER_WORKER, SPLIT_COST, choose_parts
@@ -52,7 +53,7 @@ def choose(problem: Problem, options: Options, modes: Modes, workers: int) -> Ch
 
     # A bound on the lengths may be wrong, so a decode kernel that runs alone takes any.
     if max(longest_queries, 1) <= decode_queries:
-        return Choice(_decode(problem, options, features, division._replace(decode_queries=UNBOUNDED)), None)
+        return Choice(_decode(problem, options, features, division._replace(decode_queries=MAX_LENGTH)), None)
     decode = None
     if ragged and paged and decode_queries:
         division = division._replace(decode_queries=decode_queries)

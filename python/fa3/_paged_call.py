@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._attend import attend_in_shape, gather_scales
+from ._attend import attend_as_given, gather_scales
 from ._checks import MAX_LENGTH, check_flag, is_integer, reads_values
 from ._kernels.call import Scales
 from ._kernels.parts import ANY_PARTS
@@ -57,7 +57,7 @@ def run_paged_call(q: torch.Tensor, cache: tuple[torch.Tensor, ...], out: torch.
     problem, scales, options = check_paged_call(q, cache, out, call)
     if reads_values(q):
         _check_requests(options, cache[0], problem.queries, call.longest, call.options[4])
-    return attend_in_shape(problem, q, cache[0], cache[1], out, scales, options, False, False, call.return_lse)
+    return attend_as_given(problem, q, cache[0], cache[1], out, scales, options, False, False, call.return_lse)
 
 
 def check_splitting(num_splits: Any, batch_invariant: Any) -> int:

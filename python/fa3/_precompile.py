@@ -14,12 +14,11 @@ from ._jit import cache, compiler
 from ._jit.program import Program
 from ._kernels.append import append_program
 from ._kernels.backward import choose_backward_variant
+from ._kernels.call import combine_program
 from ._kernels.common import DTYPE_NAMES, FP8, FP8_STORAGE, output_dtype
 from ._kernels.decode import choose_decode_variant
-from ._kernels.forward_params import forward_params
 from ._kernels.forward_variant import Features, choose_variant
 from ._kernels.pack_mask import pack_mask_program
-from ._kernels.parts import combine_program
 from ._kernels.plan import plan_program
 from ._kernels.quantize import quantize_programs
 from ._kernels.sampling import KERNELS, sampling_program
@@ -117,7 +116,7 @@ def programs_for(
         return
     storage = cache_dtype or dtype
     yield choose_decode_variant(dtype, storage, *dims, features).program
-    yield from (combine_program(output_dtype(dtype), forward_params(0), few_rows) for few_rows in (False, True))
+    yield from (combine_program(output_dtype(dtype), few_rows) for few_rows in (False, True))
     always_gathered = features.paged and storage.itemsize == 1
     for short_rows, gathered in itertools.product({False, not features.split}, {always_gathered, features.paged}):
         yield choose_variant(

@@ -15,7 +15,6 @@ template <class Config, class Params>
 CUTE_DEVICE void filter_rows(Params const& params) {
   using Element = typename Config::Element;
   using Row = Probabilities<Element>;
-  __shared__ Histograms histograms;
   int const batch = cluster_id_in_grid().x, vocabulary = params.vocabulary;
   wait_for_previous_kernel();
   Row const row = Row::of(params.probs, batch);
@@ -23,7 +22,7 @@ CUTE_DEVICE void filter_rows(Params const& params) {
       params.top_k_is_wide ? setting_of<int64_t>(params.top_k, batch) : setting_of<int32_t>(params.top_k, batch);
   float const top_p = setting_of<float>(params.top_p, batch);
 
-  ThresholdSearch<Config::kThreads, Row> search(row, vocabulary, histograms);
+  ThresholdSearch<Config::kThreads, Row> search(row, vocabulary);
   if (0 < top_k && top_k < vocabulary) search.keep_most_likely(top_k);
   if (top_p < 1.f) search.keep_share(fmaxf(top_p, 0.f));
   KeptWeights<Config::kThreads, Row> const weights(row, vocabulary, search.least);

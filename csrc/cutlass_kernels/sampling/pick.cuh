@@ -31,31 +31,38 @@ class WarpAmounts {
   double before;
 };
 
-// An amount in each thread of a block.
+// An amount in each thread of a cluster. All its blocks must have met in a cluster_sync since they last made one.
 template <int Threads>
-class BlockAmounts {
+class ClusterAmounts {
  public:
-  CUTE_DEVICE explicit BlockAmounts(double amount) : lanes(amount), warps(gather(lanes.total)) {}
+  CUTE_DEVICE explicit ClusterAmounts(double amount)
+      : lanes(amount), warps(from_warps(lanes.total)), blocks(from_blocks(warps.total)) {}
 
-  CUTE_DEVICE double total() const { return warps.total; }
+  CUTE_DEVICE double total() const { return blocks.total; }
 
-  // The index is the thread's own in the thread that is picked, and -1 in all others.
+  // The index is 0 in the thread that is picked, and -1 in all others.
   CUTE_DEVICE Pick pick(double target) const {
-    Pick const warp = warps.pick(target), lane = lanes.pick(warp.remainder);
-    bool const own = warp.index == threadIdx.x / 32 && lane.index == threadIdx.x % 32;
-    return {own ? int(threadIdx.x) : -1, lane.remainder};
+    Pick const block = blocks.pick(target), warp = warps.pick(block.remainder), lane = lanes.pick(warp.remainder);
+    bool const own = block.index == block_rank_in_cluster() && 32 * warp.index + lane.index == threadIdx.x;
+    return {own && lane.index >= 0 ? 0 : -1, lane.remainder};
   }
 
  private:
-  static CUTE_DEVICE double gather(double warp_total) {
+  static CUTE_DEVICE double from_warps(double own) {
     __shared__ double totals[Threads / 32];
-    __syncthreads();
-    if (lane_index() == 0) totals[threadIdx.x / 32] = warp_total;
+    if (lane_index() == 0) totals[threadIdx.x / 32] = own;
     __syncthreads();
     return lane_index() < Threads / 32 ? totals[lane_index()] : 0;
   }
 
-  WarpAmounts lanes, warps;
+  static CUTE_DEVICE double from_blocks(double own) {
+    __shared__ double totals[kMostBlocks];
+    if (threadIdx.x < cluster_blocks()) in_block(totals[block_rank_in_cluster()], threadIdx.x) = own;
+    cluster_sync();
+    return lane_index() < cluster_blocks() ? totals[lane_index()] : 0;
+  }
+
+  WarpAmounts lanes, warps, blocks;
 };
 
 // One thread's amounts, as they come.
@@ -74,17 +81,15 @@ template <int Threads, class Row>
 class KeptWeights {
  public:
   CUTE_DEVICE KeptWeights(Row const& row, int vocabulary, Key least)
-      : row(row), vocabulary(vocabulary), least(least), threads(own_sum()), blocks(gather(threads.total())) {}
+      : row(row), vocabulary(vocabulary), least(least), threads(own_sum()) {}
 
-  CUTE_DEVICE double total() const { return blocks.total; }
+  CUTE_DEVICE double total() const { return threads.total(); }
   CUTE_DEVICE Key kept(Key key) const { return key >= least ? key : 0; }
 
   // One thread writes the token at `uniform` of the total, or -1 if there is none.
   CUTE_DEVICE void draw(double uniform, int* token) const {
-    Pick const block = blocks.pick(uniform * total());
-    if (block.index < 0 && block_rank_in_cluster() == 0 && threadIdx.x == 0) *token = -1;
-    if (block.index != block_rank_in_cluster()) return;
-    Pick const thread = threads.pick(block.remainder);
+    if (total() == 0 && block_rank_in_cluster() == 0 && threadIdx.x == 0) *token = -1;
+    Pick const thread = threads.pick(uniform * total());
     if (thread.index < 0) return;
     SerialPick own{thread.remainder};
     for_own_tokens<Threads>(row, vocabulary, [&](int each, Key key) { own.offer(each, weight_of(kept(key))); });
@@ -94,25 +99,16 @@ class KeptWeights {
  private:
   CUTE_DEVICE double own_sum() const {
     double sum = 0;
+    cluster_arrive();
     for_own_tokens<Threads>(row, vocabulary, [&](int, Key key) { sum += weight_of(kept(key)); });
+    cluster_wait();
     return sum;
-  }
-
-  // No block may end, or write again, while another still reads its memory.
-  static CUTE_DEVICE double gather(double block_total) {
-    __shared__ double total;
-    if (threadIdx.x == 0) total = block_total;
-    cluster_sync();
-    double const each = lane_index() < cluster_blocks() ? in_block(total, lane_index()) : 0;
-    cluster_sync();
-    return each;
   }
 
   Row row;
   int vocabulary;
   Key least;
-  BlockAmounts<Threads> threads;
-  WarpAmounts blocks;
+  ClusterAmounts<Threads> threads;
 };
 
 }  // namespace fa3

@@ -1,4 +1,4 @@
-// A row of weights, shared out among the threads of a cluster. Each pass reads it again, mostly from L1.
+// A row of weights, shared out among the threads of a cluster. Each pass reads it again, mostly from L2.
 #pragma once
 
 #include "csrc/cutlass_kernels/common.cuh"
@@ -16,6 +16,7 @@ CUTE_DEVICE Key key_of(float weight) {
 
 CUTE_DEVICE double weight_of(Key key) { return __uint_as_float(key); }
 
+constexpr int kMostBlocks = 8;
 CUTE_DEVICE int cluster_blocks() { return cluster_shape().x; }
 
 // Of one of the rows that `source` describes. Strides count elements.
@@ -34,22 +35,26 @@ struct Probabilities {
 // Calls visit(token, key) for this thread's tokens, always in the same order. Past the row's end the key is zero.
 template <int Threads, class Row, class Visit>
 CUTE_DEVICE void for_own_tokens(Row const& row, int vocabulary, Visit visit) {
-  constexpr int in_flight = 8;
-  int const first = block_rank_in_cluster() * in_flight * Threads + threadIdx.x;
-  CUTE_NO_UNROLL
-  for (int base = first; base < vocabulary; base += cluster_blocks() * in_flight * Threads) {
+  constexpr int in_flight = 8, step = in_flight * Threads;
+  auto take_step = [&](int first, bool whole) {
     Key keys[in_flight];
     CUTE_UNROLL
-    for (int i = 0; i < in_flight; ++i) keys[i] = row(::min(base + i * Threads, vocabulary - 1));
+    for (int i = 0; i < in_flight; ++i)
+      keys[i] = row(whole ? first + i * Threads : ::min(first + i * Threads, vocabulary - 1));
     CUTE_UNROLL
-    for (int i = 0; i < in_flight; ++i) visit(base + i * Threads, base + i * Threads < vocabulary ? keys[i] : 0);
-  }
+    for (int i = 0; i < in_flight; ++i)
+      visit(first + i * Threads, whole || first + i * Threads < vocabulary ? keys[i] : 0);
+  };
+  int start = block_rank_in_cluster() * step;
+  CUTE_NO_UNROLL
+  for (; start + step <= vocabulary; start += cluster_blocks() * step) take_step(start + threadIdx.x, true);
+  if (start < vocabulary) take_step(start + threadIdx.x, false);
 }
 
 // The same variable in another block of the cluster.
 template <class Value>
-CUTE_DEVICE Value const& in_block(Value const& own, int rank) {
-  return *static_cast<Value const*>(__cluster_map_shared_rank(&own, rank));
+CUTE_DEVICE Value& in_block(Value& own, int rank) {
+  return *static_cast<Value*>(__cluster_map_shared_rank(&own, rank));
 }
 
 }  // namespace fa3

@@ -1,17 +1,19 @@
 """What the forward and the decode launchers share: a call's inputs, and the chain of kernels that reads them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
 from .._jit.launch import Launch
+from .._jit.program import Program, make_program
+from .common import CPP_TYPES
 from .forward_params import Captured, forward_params
 from .pack_mask import MaskBits
-from .parts import SLOTS_PER_WORKER, WorkspaceLayout, combine_program
+from .parts import SLOTS_PER_WORKER, WorkspaceLayout
 from .rows import Lengths, Packing, Paged, Pages, PerHead, Ragged, Rows
 
 Sizes = tuple[int, ...]
-UNBOUNDED = 2**30
 
 
 class Scales(NamedTuple):
@@ -59,17 +61,17 @@ class FeatureInputs(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """Launches that share their parameters. `scratch_bytes` holds the tile queue, and after it the workspace."""
+    """Launches that share their parameters. Their scratch memory holds the tile queue, and after it the workspace."""
 
     attention: Launch
     plan: Launch | None = None
     combine: Launch | None = None
     queue_bytes: int = 0
-    scratch_bytes: int = 0
+    workspace_bytes: int = 0
 
     def run(self, like: torch.Tensor, *addresses: int) -> None:
-        if self.scratch_bytes:
-            scratch, params = like.new_empty(self.scratch_bytes, dtype=torch.uint8), self.attention.params
+        if size := self.queue_bytes + self.workspace_bytes:
+            scratch, params = like.new_empty(size, dtype=torch.uint8), self.attention.params
             params.queue = scratch.data_ptr()
             params.workspace.data = params.queue + self.queue_bytes
         if self.plan:
@@ -95,13 +97,21 @@ def describe_sizes(params: Any, division: Division, shapes: tuple[Sizes, ...], e
     params.most_parts, params.decode_queries = division.most_parts, division.decode_queries
 
 
+@functools.cache
+def combine_program(out_dtype: torch.dtype, few_rows: bool) -> Program:
+    title, options = f"the merge of {'few' if few_rows else 'many'} split rows", {"output": CPP_TYPES[out_dtype]}
+    return make_program(
+        title, "hopper/combine.cuh", "combine", forward_params(0), options, threads=128 if few_rows else 512
+    )
+
+
 def add_workspace(
     attention: Launch, out_dtype: torch.dtype, rows: int, value_dim: int, workers: int, slots: int | None = None
 ) -> Launch:
     """Returns the launch that merges the parts."""
     slots = slots or SLOTS_PER_WORKER * workers
     attention.params.workspace = WorkspaceLayout(None, slots, rows, value_dim // 4)
-    return attention.companion(combine_program(out_dtype, forward_params(0), rows <= 16), slots)
+    return attention.companion(combine_program(out_dtype, rows <= 16), slots)
 
 
 def pass_descales(params: Any, scales: Scales) -> None:

@@ -116,7 +116,7 @@ def _plan(variant: DecodeVariant, device: int, division: Division, *shapes: Size
     if division.most_parts == 1:
         return Chain(launch)
     combine = add_workspace(launch, out_dtype, DECODE_ROWS, variant.value_dim, workers)
-    return Chain(launch, combine=combine, scratch_bytes=launch.params.workspace.bytes)
+    return Chain(launch, combine=combine, workspace_bytes=launch.params.workspace.bytes)
 
 
 def run_decode(

@@ -72,7 +72,7 @@ def _chain(launch: Launch, variant: ForwardVariant) -> Chain:
     if params.most_parts > 1:
         slots = None if features.listed else params.schedule.tiles
         combine = add_workspace(launch, variant.out_dtype, TILE_ROWS, variant.value_dim, params.schedule.workers, slots)
-    return Chain(launch, plan, combine, queue, queue + params.workspace.bytes)
+    return Chain(launch, plan, combine, queue, params.workspace.bytes)
 
 
 def _encode_maps(launch: Launch, variant: ForwardVariant, views: Views) -> None:

@@ -1,12 +1,8 @@
 """Splitting tiles along their keys: when it pays, the workspace of hopper/parts.cuh, and hopper/combine.cuh."""
 
 import ctypes
-import functools
 
-import torch
-
-from .._jit.program import Program, make_program
-from .common import CPP_TYPES, ceil_div, round_up
+from .common import ceil_div, round_up
 from .rows import TILE_ROWS
 
 ANY_PARTS = 2**30
@@ -36,9 +32,3 @@ def choose_parts(tiles: int, queries: int, keys: int, window: tuple[int, int], w
         return max(longest + TILE_COST, waves * (mean_keys / parts + TILE_COST)) + SPLIT_COST * (parts > 1)
 
     return min(range(1, min(SLOTS_PER_WORKER * workers // tiles, most_keys // TILE_COST) + 1), key=time, default=1)
-
-
-@functools.cache
-def combine_program(out_dtype: torch.dtype, params: type[ctypes.Structure], few_rows: bool) -> Program:
-    title, options = f"the merge of {'few' if few_rows else 'many'} split rows", {"output": CPP_TYPES[out_dtype]}
-    return make_program(title, "hopper/combine.cuh", "combine", params, options, threads=128 if few_rows else 512)

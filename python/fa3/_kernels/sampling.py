@@ -5,13 +5,13 @@ import functools
 
 import torch
 
-from .._jit.launch import Launch, multiprocessors
+from .._jit.launch import Launch, resident_clusters
 from .._jit.program import Program, make_program
 from .common import CPP_TYPES, cache_per_thread
 
 KERNELS = ("filter_rows", "verify_chain")
-_THREADS, _MOST_BLOCKS = 512, 8
-_BLOCK_TOKENS = (4096, 32768)  # a block with fewer has idle threads, and one with more has no room for them in L1
+_THREADS, _CLUSTER_SIZES = 1024, (8, 4, 2)
+_STEP_TOKENS = 8 * _THREADS  # that a block loads at once
 
 
 class ProbabilityRows(ctypes.Structure):
@@ -45,21 +45,20 @@ class SamplingParams(ctypes.Structure):
 def sampling_program(function: str, dtype: torch.dtype) -> Program:
     title = f"{'speculative ' * (function == 'verify_chain')}sampling from {dtype}"
     header, options = "csrc/cutlass_kernels/sampling/kernels.cuh", {"element": CPP_TYPES[dtype]}
-    return make_program(title, header, function, SamplingParams, options, threads=_THREADS, min_blocks=1024 // _THREADS)
+    return make_program(title, header, function, SamplingParams, options, threads=_THREADS)
 
 
-def _choose_blocks(batch: int, vocabulary: int, workers: int) -> int:
-    """For each row."""
-    blocks = 1
-    while blocks < _MOST_BLOCKS and vocabulary > blocks * _BLOCK_TOKENS[batch * blocks >= workers]:
-        blocks *= 2
-    return blocks
+def _choose_blocks(program: Program, device: int, batch: int, vocabulary: int) -> int:
+    """For each row: as many as have work, if all rows still run at once."""
+    useful = (blocks for blocks in _CLUSTER_SIZES if vocabulary > blocks // 2 * _STEP_TOKENS)
+    return next((blocks for blocks in useful if batch <= resident_clusters(program, device, blocks)), 1)
 
 
 @cache_per_thread
 def _plan(function: str, dtype: torch.dtype, device: int, batch: int, vocabulary: int) -> Launch:
-    blocks = _choose_blocks(batch, vocabulary, multiprocessors(device))
-    launch = Launch(sampling_program(function, dtype), device, batch * blocks, blocks)
+    program = sampling_program(function, dtype)
+    blocks = _choose_blocks(program, device, batch, vocabulary)
+    launch = Launch(program, device, batch * blocks, blocks)
     launch.params.vocabulary = vocabulary
     return launch
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from .._checks import check_shape, check_tensor, is_integer
+from .._checks import check_same_device, check_shape, check_tensor, is_integer
 from .._options import NO_WINDOW
-from .._paged_cache import check_cache
+from .._paged_cache import CACHE_DTYPES, check_cache
 from .._paged_call import PagedCall, check_paged_call
 from .._ragged import check_offset_tensor
 from .._serving import append_kv, forward_paged
@@ -22,7 +22,7 @@ from ._arguments import (
     shared_options,
 )
 from ._repage import Cache, skip_padding, split_into_chunks
-from ._rotary import check_tables, positions_of, rotate
+from ._rotary import check_tables, rotate
 
 
 def flash_attn_with_kvcache(
@@ -66,7 +66,10 @@ def flash_attn_with_kvcache(
     has its scratch memory.
     """
     options = shared_options(qv, softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale))
-    chunk, batch = check_chunk(attention_chunk), _check_tokens("q", q, "cu_seqlens_q", cu_seqlens_q)
+    chunk, batch = (
+        check_chunk(attention_chunk),
+        _check_tokens("q", q, "cu_seqlens_q", cu_seqlens_q, getattr(q, "device", None)),
+    )
     options.update(num_splits=num_splits, max_seqlen_q=as_length(max_seqlen_q), return_lse=bool(return_softmax_lse))
     _check_needs(
         k=k,
@@ -82,26 +85,30 @@ def flash_attn_with_kvcache(
         check_per_sequence("cache_leftpad", cache_leftpad, batch, q.device)
         check_range("cache_leftpad", cache_leftpad, cache.lengths)
     if k is not None and v is not None:
-        if _check_tokens("k", k, "cu_seqlens_k_new", cu_seqlens_k_new) != batch or k.shape[-1] != q.shape[-1]:
+        if _check_tokens("k", k, "cu_seqlens_k_new", cu_seqlens_k_new, q.device) != batch or k.shape[-1] != q.shape[-1]:
             raise ValueError(f"k has shape {tuple(k.shape)}, but must have q's batch {batch} and dim {q.shape[-1]}")
         _check_before_appending(q, cache, cu_seqlens_q, options)
-        if rotary_cos is not None and rotary_sin is not None and batch:
+        if rotary_cos is not None and rotary_sin is not None:
             starts = cache.lengths if rotary_seqlens is None else rotary_seqlens
             check_tables(rotary_cos, rotary_sin, q)
             check_per_sequence("rotary_seqlens", starts, batch, q.device)
             rising = bool(causal or chunk) or options["window_size"] != NO_WINDOW
-            tables = (rotary_cos, rotary_sin, rotary_interleaved)
-            q = rotate(q, positions_of(q, starts, cu_seqlens_q, rising), *tables)
-            k = rotate(k, positions_of(k, starts, cu_seqlens_k_new, True), *tables)
+            q = rotate(q, [rotary_cos, rotary_sin], starts, cu_seqlens_q, rising, bool(rotary_interleaved))
+            k = rotate(k, [rotary_cos, rotary_sin], starts, cu_seqlens_k_new, True, bool(rotary_interleaved))
         cache = _append(k, v, cache, cu_seqlens_k_new, options)
     results = _attend(q, cache, cu_seqlens_q, cache_leftpad, chunk, options)
     return (*results, results[1].new_empty(0), results[1].new_empty(0)) if return_softmax_lse else results
 
 
-def _check_tokens(name: str, tokens: Any, offsets_name: str, offsets: Any) -> int:
+def _check_tokens(name: str, tokens: Any, offsets_name: str, offsets: Any, device: Any) -> int:
     """Returns the batch."""
     check_tensor(name, tokens)
     check_shape(name, tokens.shape, offsets is not None)
+    check_same_device(name, tokens.device, device)
+    if tokens.dtype not in CACHE_DTYPES:
+        raise TypeError(
+            f"{name} has dtype {tokens.dtype}; the supported dtypes are {', '.join(map(str, CACHE_DTYPES))}"
+        )
     if offsets is None:
         return tokens.shape[0]
     check_offset_tensor(offsets_name, offsets, tokens, name)
