@@ -104,6 +104,15 @@ def test_packed_sequences(device, family, given):
     )
 
 
+@torch.inference_mode()
+def test_positions_that_change_in_place(device):
+    model, tokens = language_models("llama", device).ours, torch.randint(2, 128, (1, 50), device=device)
+    positions = torch.arange(50, device=device)[None]
+    model(tokens, position_ids=positions)
+    positions %= 20
+    assert torch.equal(*(model(tokens, position_ids=each).logits for each in (positions, positions.clone())))
+
+
 @families
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(("side", "length"), [(None, 10), ("left", 24), ("left", 45)])

@@ -1,4 +1,4 @@
-"""Splitting tiles along their keys: when it pays, the workspace of hopper/parts.cuh, and hopper/combine.cuh."""
+"""Splitting tiles along their keys: when it pays, and the workspace of hopper/parts.cuh."""
 
 import ctypes
 

@@ -66,10 +66,7 @@ def flash_attn_with_kvcache(
     has its scratch memory.
     """
     options = shared_options(qv, softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale))
-    chunk, batch = (
-        check_chunk(attention_chunk),
-        _check_tokens("q", q, "cu_seqlens_q", cu_seqlens_q, getattr(q, "device", None)),
-    )
+    chunk, batch = check_chunk(attention_chunk), _check_tokens("q", q, "cu_seqlens_q", cu_seqlens_q)
     options.update(num_splits=num_splits, max_seqlen_q=as_length(max_seqlen_q), return_lse=bool(return_softmax_lse))
     _check_needs(
         k=k,
@@ -85,8 +82,9 @@ def flash_attn_with_kvcache(
         check_per_sequence("cache_leftpad", cache_leftpad, batch, q.device)
         check_range("cache_leftpad", cache_leftpad, cache.lengths)
     if k is not None and v is not None:
-        if _check_tokens("k", k, "cu_seqlens_k_new", cu_seqlens_k_new, q.device) != batch or k.shape[-1] != q.shape[-1]:
+        if _check_tokens("k", k, "cu_seqlens_k_new", cu_seqlens_k_new) != batch or k.shape[-1] != q.shape[-1]:
             raise ValueError(f"k has shape {tuple(k.shape)}, but must have q's batch {batch} and dim {q.shape[-1]}")
+        check_same_device("k", k.device, q.device)
         _check_before_appending(q, cache, cu_seqlens_q, options)
         if rotary_cos is not None and rotary_sin is not None:
             starts = cache.lengths if rotary_seqlens is None else rotary_seqlens
@@ -100,11 +98,10 @@ def flash_attn_with_kvcache(
     return (*results, results[1].new_empty(0), results[1].new_empty(0)) if return_softmax_lse else results
 
 
-def _check_tokens(name: str, tokens: Any, offsets_name: str, offsets: Any, device: Any) -> int:
+def _check_tokens(name: str, tokens: Any, offsets_name: str, offsets: Any) -> int:
     """Returns the batch."""
     check_tensor(name, tokens)
     check_shape(name, tokens.shape, offsets is not None)
-    check_same_device(name, tokens.device, device)
     if tokens.dtype not in CACHE_DTYPES:
         raise TypeError(
             f"{name} has dtype {tokens.dtype}; the supported dtypes are {', '.join(map(str, CACHE_DTYPES))}"

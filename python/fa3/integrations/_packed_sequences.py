@@ -28,6 +28,11 @@ def packing_of_starts(starts: torch.Tensor) -> Packing | None:
 _latest: list[tuple[weakref.ref[torch.Tensor], tuple[int, int], Packing | None]] = []
 
 
+def forget_positions() -> None:
+    """Before each pass through a model: in inference mode, a tensor does not show that it was changed."""
+    _latest.clear()
+
+
 def packing_of_positions(positions: torch.Tensor, batch: int, length: int) -> Packing | None:
     """A sequence starts where the positions fall back to their least. Only a model's first layer has to look."""
     if positions.shape not in ((1, length), (batch, length)):

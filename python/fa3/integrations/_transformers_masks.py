@@ -9,7 +9,7 @@ import torch
 from transformers import masking_utils
 
 from .._options import NO_WINDOW
-from ._packed_sequences import packing_of_starts
+from ._packed_sequences import forget_positions, packing_of_starts
 from ._pattern import Pattern
 
 
@@ -27,6 +27,7 @@ def make_mask(
         return attention_mask
     if not torch.compiler.is_compiling():
         _check_model(type(others.get("config")))
+        forget_positions()
     function = mask_function or masking_utils.causal_mask_function
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     rules = _find_rules(function)
@@ -62,8 +63,7 @@ def _check_model(config: type) -> None:
 
 
 def _pattern(rules: dict[str, Any], keys: int, padding: torch.Tensor | None) -> Pattern:
-    unreadable = padding is None or torch.compiler.is_compiling()
-    if padding is not None and not (unreadable or _is_captured(padding)) and padding.all():
+    if padding is not None and not (torch.compiler.is_compiling() or _is_captured(padding)) and padding.all():
         padding = None
     sequences = rules.get("sequences")
     packing = None if sequences is None else packing_of_starts(sequences.diff() != 0)
