@@ -3,6 +3,7 @@
 import functools
 import numbers
 import os
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -41,9 +42,9 @@ def check_shape(name: str, shape: tuple[int, ...], ragged: bool = False) -> None
         raise ValueError(f"{name} has {shape[-3]} tokens; at most {MAX_LENGTH} are supported")
 
 
-def check_dtype(name: str, dtype: torch.dtype) -> None:
-    if dtype not in DTYPE_NAMES:
-        raise TypeError(f"{name} has dtype {dtype}; the supported dtypes are {', '.join(map(str, DTYPE_NAMES))}")
+def check_dtype(name: str, dtype: torch.dtype, supported: Collection[torch.dtype] = DTYPE_NAMES) -> None:
+    if dtype not in supported:
+        raise TypeError(f"{name} has dtype {dtype}; the supported dtypes are {', '.join(map(str, supported))}")
 
 
 def is_hopper(device: torch.device) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._checks import MAX_LENGTH, check_device, check_same_device, check_tensor
+from ._checks import MAX_LENGTH, check_device, check_dtype, check_same_device, check_tensor
 from ._kernels.merge import MOST_SOURCES, run_merge
 from ._ops.arguments import needs_operator
 
@@ -90,8 +90,7 @@ def check_fit(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> None:
             f"outs has parts of shape {tuple(out.shape[1:])}, but they must be (batch, seq, heads, dim) "
             "or (tokens, heads, dim)"
         )
-    if out.dtype not in _DTYPES:
-        raise TypeError(f"outs has dtype {out.dtype}; the supported dtypes are {', '.join(map(str, _DTYPES))}")
+    check_dtype("outs", out.dtype, _DTYPES)
     if lse.dtype != torch.float32:
         raise TypeError(f"lses has dtype {lse.dtype}, but must be torch.float32")
     *batch, tokens, heads, _ = out.shape[1:]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._checks import MAX_LENGTH, check_same_device, check_tensor
+from ._checks import MAX_LENGTH, check_dtype, check_same_device, check_tensor
 from ._kernels.common import FP8_STORAGE, as_bits, ceil_div
 from ._kernels.tiles import MAX_HEAD_DIM
 
@@ -23,10 +23,7 @@ def check_cache(k_cache: Any, v_cache: Any, page_table: Any, cache_seqlens: Any)
                 f"{name} has shape {shape}, but must be (pages, page_size, kv_heads, dim), "
                 f"with a page size of at least 1 and a dim of 1 to {MAX_HEAD_DIM}"
             )
-    if k_cache.dtype not in CACHE_DTYPES:
-        raise TypeError(
-            f"k_cache has dtype {k_cache.dtype}; the supported dtypes are {', '.join(map(str, CACHE_DTYPES))}"
-        )
+    check_dtype("k_cache", k_cache.dtype, CACHE_DTYPES)
     if v_cache.dtype != k_cache.dtype:
         raise TypeError(f"v_cache has dtype {v_cache.dtype}, but must have k_cache's, {k_cache.dtype}")
     if v_cache.shape[:3] != k_cache.shape[:3]:

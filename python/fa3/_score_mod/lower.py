@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .._checks import check_same_device, check_tensor
+from .._checks import check_dtype, check_same_device, check_tensor
 from .._kernels.forward_params import MAX_CAPTURED_DIMS
 from .steps import INPUTS, KINDS, OPERATIONS, STORED_TYPES, Rule, Step, Traced, input_kind, kind_of
 
@@ -210,10 +210,7 @@ def _check_captured(tensor: torch.Tensor, device: torch.device) -> None:
     name = "a tensor in score_mod"
     check_tensor(name, tensor)
     check_same_device(name, tensor.device, device)
-    if tensor.dtype not in STORED_TYPES:
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}; the supported dtypes are {', '.join(map(str, STORED_TYPES))}"
-        )
+    check_dtype(name, tensor.dtype, STORED_TYPES)
     if tensor.ndim > MAX_CAPTURED_DIMS or not all(0 < size < 2**31 for size in tensor.shape):
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}, but may have at most {MAX_CAPTURED_DIMS} dimensions, "

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._checks import check_same_device, check_shape, check_tensor, is_integer
+from .._checks import check_dtype, check_same_device, check_shape, check_tensor, is_integer
 from .._options import NO_WINDOW
 from .._paged_cache import CACHE_DTYPES, check_cache
 from .._paged_call import PagedCall, check_paged_call
@@ -102,10 +102,7 @@ def _check_tokens(name: str, tokens: Any, offsets_name: str, offsets: Any) -> in
     """Returns the batch."""
     check_tensor(name, tokens)
     check_shape(name, tokens.shape, offsets is not None)
-    if tokens.dtype not in CACHE_DTYPES:
-        raise TypeError(
-            f"{name} has dtype {tokens.dtype}; the supported dtypes are {', '.join(map(str, CACHE_DTYPES))}"
-        )
+    check_dtype(name, tokens.dtype, CACHE_DTYPES)
     if offsets is None:
         return tokens.shape[0]
     check_offset_tensor(offsets_name, offsets, tokens, name)

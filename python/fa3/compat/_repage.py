@@ -29,9 +29,7 @@ def _steps(cache: torch.Tensor, size: int) -> tuple[int, int, int]:
     return stride, page // stride, run // stride
 
 
-def _repage(
-    cache: Cache, tables: torch.Tensor, starts: torch.Tensor, lengths: torch.Tensor, span: int, size: int
-) -> Cache:
+def _repage(cache: Cache, starts: torch.Tensor, lengths: torch.Tensor, span: int, size: int) -> Cache:
     """Row i has up to `span` keys from `starts[i]` on. `size` divides the starts and the page size."""
     k, v, (pages, page_size) = cache.k, cache.v, cache.k.shape[:2]
     if _steps(k, size)[1:] != _steps(v, size)[1:]:  # one table has to serve both
@@ -40,14 +38,14 @@ def _repage(
     count = (pages - 1) * page_step + (page_size // size - 1) * run_step + 1
     k, v = (x.as_strided((count, size, *x.shape[2:]), (_steps(x, size)[0], *x.stride()[1:])) for x in (k, v))
     positions = (starts[..., None] + torch.arange(0, span, size, device=k.device)).clamp(0, cache.capacity - 1)
-    found = tables.gather(1, positions.flatten(1) // page_size).view(positions.shape)
+    found = cache.table.gather(1, positions.flatten(1) // page_size).view(positions.shape)
     table = (found * page_step + positions % page_size // size * run_step).where((found >= 0) & (found < pages), -1)
     return Cache(k, v, table.flatten(0, -2).int(), lengths.flatten().int())
 
 
 def skip_padding(cache: Cache, padding: torch.Tensor) -> Cache:
     """A mask would not do: NaN in the padding would reach the output."""
-    return _repage(cache, cache.table, padding, cache.lengths - padding, cache.capacity, 1)
+    return _repage(cache, padding, cache.lengths - padding, cache.capacity, 1)
 
 
 def split_into_chunks(
@@ -63,6 +61,6 @@ def split_into_chunks(
     starts = (first_position.clamp(min=0) // chunk + torch.arange(parts, device=keys.device)) * chunk
     offsets = q_offsets[:-1, None] + (starts - first_position).clamp(min=0).minimum(queries)
     span, size = min(chunk, cache.capacity), math.gcd(chunk, cache.k.shape[1])
-    chunks = _repage(cache, cache.table, starts, (keys - starts).clamp(0, chunk), span, size)
+    chunks = _repage(cache, starts, (keys - starts).clamp(0, chunk), span, size)
     owners = torch.arange(batch * parts, device=keys.device) // parts
     return chunks, torch.cat([offsets.flatten().int(), q_offsets[-1:]]), owners

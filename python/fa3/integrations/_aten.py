@@ -16,10 +16,7 @@ from .._options import NO_WINDOW
 
 Tensors = tuple[torch.Tensor, ...]
 
-
-@functools.cache
-def _runs_on(device: torch.device) -> bool:
-    return device.type == "cpu" or is_hopper(device)
+_runs_on = functools.cache(is_hopper)
 
 
 def _accepts(q: torch.Tensor, v: torch.Tensor, dropout: float, *unsupported: Any) -> bool:

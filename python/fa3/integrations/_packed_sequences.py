@@ -15,6 +15,10 @@ class Packing(NamedTuple):
     longest_keys: int | None = None
 
 
+def is_captured(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def packing_of_starts(starts: torch.Tensor) -> Packing | None:
     """`starts` marks first tokens in `(batch, seq - 1)`: after each row's own. This waits for the GPU."""
     flags = torch.nn.functional.pad(starts, (1, 0), value=True).flatten()
@@ -38,7 +42,7 @@ def packing_of_positions(positions: torch.Tensor, batch: int, length: int) -> Pa
     if positions.shape not in ((1, length), (batch, length)):
         return None
     # A graph cannot wait for the answer, and must not keep one.
-    if positions.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_captured(positions):
         return None
     state = (batch, 0 if positions.is_inference() else positions._version)
     for tensor, its_state, packing in _latest[:]:

@@ -9,7 +9,7 @@ import torch
 from transformers import masking_utils
 
 from .._options import NO_WINDOW
-from ._packed_sequences import forget_positions, packing_of_starts
+from ._packed_sequences import forget_positions, is_captured, packing_of_starts
 from ._pattern import Pattern
 
 
@@ -63,16 +63,12 @@ def _check_model(config: type) -> None:
 
 
 def _pattern(rules: dict[str, Any], keys: int, padding: torch.Tensor | None) -> Pattern:
-    if padding is not None and not (torch.compiler.is_compiling() or _is_captured(padding)) and padding.all():
+    if padding is not None and not (torch.compiler.is_compiling() or is_captured(padding)) and padding.all():
         padding = None
     sequences = rules.get("sequences")
     packing = None if sequences is None else packing_of_starts(sequences.diff() != 0)
     mask = None if padding is None else padding[:, None, None].bool()
     return Pattern(keys, "causal" in rules, rules.get("window", NO_WINDOW), mask, packing)
-
-
-def _is_captured(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _find_rules(function: Callable[..., Any]) -> dict[str, Any] | None:
@@ -94,7 +90,7 @@ def _find_rules(function: Callable[..., Any]) -> dict[str, Any] | None:
             return {"window": (size - 1, -1)}
         case "sliding_window_bidirectional_overlay", {"sliding_window": int(size)} if size >= 0:
             return {"window": (size, size)}
-        case "packed_sequence_mask_function", {"packed_sequence_mask": sequences} if not _is_captured(sequences):
+        case "packed_sequence_mask_function", {"packed_sequence_mask": sequences} if not is_captured(sequences):
             return {"sequences": sequences}
         case "remap_positions_for_packed_sequence", {"mask_function": inner}:
             return _find_rules(inner)  # within a sequence that is a shift, which these rules ignore

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._checks import check_device, check_same_device, check_scale, check_tensor, is_integer, reads_values
+from .._checks import check_device, check_dtype, check_same_device, check_scale, check_tensor, is_integer, reads_values
 from .._kernels.sampling import run_chain, run_filter
 from ._cpu import chain_on_cpu, filter_on_cpu
 
@@ -46,8 +46,7 @@ def verify_chain(draft: Any, tokens: Any, target: Any, generator: Any) -> torch.
 
 def _check_probs(name: str, probs: Any, axes: tuple[str, ...]) -> None:
     check_tensor(name, probs)
-    if probs.dtype not in _DTYPES:
-        raise TypeError(f"{name} has dtype {probs.dtype}; the supported dtypes are {', '.join(map(str, _DTYPES))}")
+    check_dtype(name, probs.dtype, _DTYPES)
     if probs.ndim != len(axes) or not 1 <= probs.shape[-1] <= _MOST_TOKENS or max(probs.shape) > _MOST_ROWS:
         raise ValueError(
             f"{name} has shape {tuple(probs.shape)}, but must be ({', '.join(axes)}), "
@@ -74,8 +73,7 @@ def _check_filter(probs: Any, top_k: Any, top_p: Any) -> tuple[torch.Tensor | No
 def _check_per_row(name: str, setting: torch.Tensor, probs: torch.Tensor, dtypes: tuple[Any, ...]) -> torch.Tensor:
     check_tensor(name, setting)
     check_same_device(name, setting.device, probs.device, "probs")
-    if setting.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {setting.dtype}; the supported dtypes are {', '.join(map(str, dtypes))}")
+    check_dtype(name, setting.dtype, dtypes)
     if setting.shape not in ((), (1,), probs.shape[:1]):
         raise ValueError(f"{name} has shape {tuple(setting.shape)}, but must be a scalar or (batch,) = ({len(probs)},)")
     return setting
