@@ -1,4 +1,5 @@
-// Which keys a query sees by its position. Every range of blocks comes from here.
+// Which keys a query sees by its position: causal masks and windows. Every range of blocks comes from here, and no
+// other header reads the window. python/fa3/_attention/policies/visibility.py is the host's side.
 #pragma once
 
 #include "csrc/cutlass_kernels/fragment.cuh"
@@ -11,10 +12,35 @@ struct BlockRange {
   int first_key, blocks;
 };
 
+// For schedulers: at most how many of `keys` are seen by `queries` neighbouring queries.
+template <class Params>
+CUTE_DEVICE uint32_t most_keys_seen(Params const& params, uint32_t keys, uint32_t queries) {
+  return ::min(keys, uint32_t(params.window_left) + params.window_right + queries);
+}
+
+// For schedulers: about how many keys lie beyond the average query's diagonal, and so are not visited.
+template <class Params>
+CUTE_DEVICE float mean_keys_ahead(Params const& params, Sequence sequence) {
+  return params.window_right == 0 ? ::min(sequence.queries, sequence.keys) / 2.f : 0.f;
+}
+
+// Windowed reads both bounds at run time, so it can stand for causal and full attention too.
 template <bool Causal, bool Windowed, int BlockKeys>
 struct Mask {
   Sequence sequence;
   int left, right;  // of the window; at most 2^30
+
+  template <class Params>
+  static CUTE_DEVICE Mask of(Sequence sequence, Params const& params) {
+    return {sequence, params.window_left, params.window_right};
+  }
+
+  // For the backward pass: with queries and keys swapped, and so left and right, it tells which queries see a key.
+  template <class Params>
+  static CUTE_DEVICE Mask transposed(Sequence sequence, Params const& params) {
+    static_assert(Windowed);
+    return {{sequence.keys, sequence.queries}, params.window_right, params.window_left};
+  }
 
   // A query sees the keys from key_begin up to key_end. Masks align to the bottom right, so the end may be negative.
   CUTE_DEVICE int key_begin(int query) const {
@@ -34,7 +60,12 @@ struct Mask {
     return {first_key, ::max(ceil_div(key_end(last_query) - first_key, BlockKeys), 1)};
   }
 
-  // Of the blocks from `first_key` on, a range of queries sees those from whole_begin up to whole_end whole.
+  // Whether any of these queries misses a key of the block at `key`.
+  CUTE_DEVICE bool cuts_block(int key, int first_query, int last_query) const {
+    return key < key_begin(last_query) || key + BlockKeys > key_end(first_query);
+  }
+
+  // Of the blocks from `first_key` on, a range of queries sees every key of those from whole_begin up to whole_end.
   CUTE_DEVICE int whole_begin(int first_key, int last_query) const {
     return ceil_div(key_begin(last_query) - first_key, BlockKeys);
   }

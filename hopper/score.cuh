@@ -1,4 +1,5 @@
-// From a dot product to a logit in base 2: the scale, the soft cap and the user's hook.
+// From a dot product to a logit in base 2: the scale, the soft cap and the user's hook, with their slopes.
+// python/fa3/_attention/policies/scores.py is the host's side.
 #pragma once
 
 #include "csrc/cutlass_kernels/fragment.cuh"
@@ -12,9 +13,10 @@ namespace fa3 {
 struct ScoreScale {
   float gain, factor;
 
-  template <class Traits>
-  static CUTE_DEVICE ScoreScale of(float scale, float softcap) {
+  template <class Traits, class Params>
+  static CUTE_DEVICE ScoreScale of(float scale, Params const& params) {
     constexpr float log2_e = 1.44269504089f;
+    float const softcap = params.softcap;
     if (Traits::kSoftcap) {
       float const factor = copysignf(fminf(fabsf(scale) / softcap, kLargestFloat), scale);
       return {Traits::kHasScoreMod ? log2_e : softcap * log2_e, factor};
@@ -38,20 +40,36 @@ struct ScoreScale {
   }
 };
 
-// Applies the soft cap and then the hook to row r of the block at `key`.
+struct Sloped {
+  float value, slope;
+};
+
+// The soft cap and then the hook, for one score that has its factor already. The score's key is `key + column`, of
+// which the latter is a constant. WithSlope adds the derivative by the scaled score, for the backward pass.
+template <class Traits, bool WithSlope, class Params>
+CUTE_DEVICE Sloped transform_score(Params const& params, float score, int batch, RowPlace row, int key, int column) {
+  float slope = 1.f;
+  if constexpr (Traits::kSoftcap) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(score));
+    if (WithSlope) slope = fmaf(-score, score, 1.f);
+  }
+  if constexpr (Traits::kHasScoreMod) {
+    if (Traits::kSoftcap) score *= params.softcap;
+    if constexpr (WithSlope) slope *= Traits::ScoreSlope::apply(params, score, batch, row.head, row.token, key, column);
+    score = Traits::ScoreMod::apply(params, score, batch, row.head, row.token, key, column);
+  }
+  return {score, slope};
+}
+
+// Transforms row r of the block at `key`.
 template <class Traits, class Params, class Scores>
 CUTE_DEVICE void transform_row(Params const& params, Scores& scores, int r, float factor, int batch, RowPlace row,
                                int key) {
   key += lane_index() % 4 * 2;
   CUTE_UNROLL
   for (int c = 0; c < kColumnsPerThread<Scores>; ++c) {
-    float score = scores(r, c) * factor;
-    if constexpr (Traits::kSoftcap) asm("tanh.approx.f32 %0, %0;" : "+f"(score));
-    if constexpr (Traits::kHasScoreMod) {
-      if (Traits::kSoftcap) score *= params.softcap;
-      score = Traits::ScoreMod::apply(params, score, batch, row.head, row.token, key, c / 2 * 8 + c % 2);
-    }
-    scores(r, c) = score;
+    scores(r, c) =
+        transform_score<Traits, false>(params, scores(r, c) * factor, batch, row, key, c / 2 * 8 + c % 2).value;
   }
 }
 

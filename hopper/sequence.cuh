@@ -1,4 +1,5 @@
-// How long a request is, and where it starts in a ragged batch.
+// How long a request is, and where it starts in a ragged batch. python/fa3/_attention/policies/sequences.py is the
+// host's side.
 #pragma once
 
 #include "csrc/cutlass_kernels/pages.cuh"

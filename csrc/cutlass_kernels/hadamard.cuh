@@ -14,7 +14,7 @@ struct Hadamard {
 
   static CUTE_DEVICE int channel(int i) { return i / 8 * (Dim / 2) + threadIdx.x % kLanes * 8 + i % 8; }
 
-  // Fixed, so that results repeat. `_signs` in python/fa3/_cpu_quantize.py is the same hash.
+  // Fixed, so that results repeat. `_signs` in python/fa3/_attention/cpu/quantize.py is the same hash.
   static CUTE_DEVICE float sign(int i) {
     uint32_t const mixed = (channel(i) + 1) * 0x9e3779b1u;
     return (mixed ^ mixed >> 15) * 0x2c1b3c6du >> 31 ? -1.f : 1.f;

@@ -80,7 +80,7 @@ CUTE_DEVICE SequenceTile find_tile(Lengths const& lengths, uint32_t index, uint3
   return {batch, int(tile), span, tile < ceil_div(span.length * token_rows, uint32_t(TileRows))};
 }
 
-// For a value under 2^31. `reciprocal` in python/fa3/_kernels/rows.py gives the multiplier and the shift.
+// For a value under 2^31. `reciprocal` in python/fa3/_base/rows.py gives the multiplier and the shift.
 template <class Divisor>
 CUTE_DEVICE uint32_t quotient(uint32_t value, Divisor const& divisor) {
   return uint64_t(value) * divisor.multiplier >> divisor.shift;

@@ -14,26 +14,6 @@ CUTE_DEVICE uint32_t bits_from_key(Packed const& mask, int batch, RowPlace row, 
   return UserMask<128, Packed>{mask}.words(batch, row, key)[key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2);
 }
 
-struct Sloped {
-  float value, slope;
-};
-
-// As transform_row, for one score that has its factor already.
-template <class Traits, class Params>
-CUTE_DEVICE Sloped transform_with_slope(Params const& params, float score, int batch, RowPlace row, int key) {
-  float slope = 1.f;
-  if constexpr (Traits::kSoftcap) {
-    asm("tanh.approx.f32 %0, %0;" : "+f"(score));
-    slope = fmaf(-score, score, 1.f);
-  }
-  if constexpr (Traits::kHasScoreMod) {
-    if (Traits::kSoftcap) score *= params.softcap;
-    slope *= Traits::ScoreSlope::apply(params, score, batch, row.head, row.token, key, 0);
-    score = Traits::ScoreMod::apply(params, score, batch, row.head, row.token, key, 0);
-  }
-  return {score, slope};
-}
-
 // The score gradients lack the softmax scale, which dQ and dK get at the end.
 template <class Traits, class Params>
 struct ScoreGradients {
@@ -113,10 +93,10 @@ struct ScoreGradients {
     for (int i = 0; i < size(scores); ++i) {
       int const r = i % 2, c = i / 2;
       if constexpr (Traits::kTransforms) {
-        ScoreScale const scale = ScoreScale::of<Traits>(params.score_scale, params.softcap);
+        ScoreScale const scale = ScoreScale::of<Traits>(params.score_scale, params);
         int const key = visit.key + first_key + 8 * r + threadIdx.x % 32 / 4;
-        Sloped const logit = transform_with_slope<Traits>(params, scores(r, c) * scale.factor, visit.batch,
-                                                          {query_of(visit, c), visit.head}, key);
+        Sloped const logit = transform_score<Traits, true>(params, scores(r, c) * scale.factor, visit.batch,
+                                                           {query_of(visit, c), visit.head}, key, 0);
         scores(r, c) = fmaf(logit.value, scale.gain, -lse[c]);
         dweights(r, c) = (dweights(r, c) - delta[c]) * logit.slope;
       } else {
@@ -139,7 +119,7 @@ struct ScoreGradients {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       uint32_t const hidden = key + 8 * r < visit.sequence.keys ? ~visible[r] : ~0u;
-      Traits::mask_of(visit.sequence, params).apply(scores, r, key + 8 * r, visit.query, hidden);
+      Traits::QueryMask::transposed(visit.sequence, params).apply(scores, r, key + 8 * r, visit.query, hidden);
     }
   }
 };

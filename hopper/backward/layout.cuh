@@ -32,7 +32,8 @@ struct BackwardCounters {
   uint32_t claimed, offsets_fall;
 };
 
-// python/fa3/_kernels/backward.py sizes it. dQ comes in chunks of 64 x 64, which lie along the rows at head dim 64.
+// python/fa3/_attention/kernels/backward.py sizes it. dQ comes in chunks of 64 x 64, which lie along the rows at head
+// dim 64.
 template <class Config, class Params>
 struct Scratch {
   static constexpr int kQueries = Config::kBlockQueries, kChunks = kQueries / 64 * (Config::kDim / 64), kWarps = 8;

@@ -44,10 +44,10 @@ class VisitOrder {
 
   CUTE_DEVICE void take(Visit& visit, bool first) {
     int const query = query_of(left - 1), head = head_of(left - 1);
-    auto const mask = Traits::mask_of(place.sequence, params);
+    auto const mask = Traits::QueryMask::transposed(place.sequence, params);
     int const last_key = place.key + Traits::kKeys - 1;
-    bool const partial = last_key >= place.sequence.keys || query < mask.key_begin(last_key) ||
-                         query + Traits::kQueries > mask.key_end(place.key) || (Traits::kMasked && hidden & 1);
+    bool const partial = last_key >= place.sequence.keys || mask.cuts_block(query, place.key, last_key) ||
+                         (Traits::kMasked && hidden & 1);
     uint32_t const first_block = Traits::kRagged ? first_unit(place.sequence.q_start, place.batch, Traits::kQueries)
                                                  : place.batch * params.sequence_blocks;
     uint32_t const block = Scratch<Traits, Params>{params}.block(head, first_block + query / Traits::kQueries);
@@ -59,7 +59,8 @@ class VisitOrder {
 
  private:
   CUTE_DEVICE BlockRange range_of(int key) const {
-    return Traits::mask_of(place.sequence, params).template blocks<Traits::kQueries>(key, key + Traits::kKeys - 1);
+    return Traits::QueryMask::transposed(place.sequence, params)
+        .template blocks<Traits::kQueries>(key, key + Traits::kKeys - 1);
   }
 
   CUTE_DEVICE int query_of(uint32_t nth) const {

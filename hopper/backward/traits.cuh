@@ -56,13 +56,7 @@ struct BackwardTraits : Config {
   // Whether the registers have room for a visit's LSEs, and then its deltas, before they are needed.
   static constexpr bool kHoldsStats = kQueries == 64 || (!kTransforms && !Config::kMasked);
 
-  // With queries and keys swapped, and so left and right, a mask tells which queries see a key.
-  using QueryMask = Mask<false, true, kQueries>;
-
-  template <class Params>
-  static CUTE_DEVICE QueryMask mask_of(Sequence sequence, Params const& params) {
-    return {{sequence.keys, sequence.queries}, params.window_right, params.window_left};
-  }
+  using QueryMask = Mask<false, true, kQueries>;  // used transposed
 
   using KeyTile = SharedTile<kKeys, 2 * kDim>;
   using QueryTile = SharedTile<kQueries, 2 * kDim>;

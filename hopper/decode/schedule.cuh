@@ -73,7 +73,7 @@ class DecodeSchedule {
 
   CUTE_DEVICE Request request(int batch) const {
     Sequence const sequence = Sequence::of<Traits>(params, batch);
-    typename Traits::KeyMask const mask{sequence, params.window_left, params.window_right};
+    auto const mask = Traits::KeyMask::of(sequence, params);
     uint32_t const rows = sequence.queries <= params.decode_queries ? sequence.queries * params.packing.heads : 0;
     return {sequence, mask.template blocks<Traits::kKeys>(0, sequence.queries - 1),
             ceil_div(rows, uint32_t(Traits::kRows)) * member_heads()};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/cutlass_kernels/tile.cuh"
-#include "hopper/parts.cuh"
+#include "hopper/split/parts.cuh"
 
 namespace fa3 {
 

@@ -3,7 +3,7 @@
 
 #include "hopper/forward/rows_io.cuh"
 #include "hopper/forward/traits.cuh"
-#include "hopper/parts.cuh"
+#include "hopper/split/parts.cuh"
 
 namespace fa3 {
 

@@ -3,7 +3,7 @@
 
 #include "csrc/cutlass_kernels/tma.cuh"
 #include "csrc/cutlass_kernels/transpose_v.cuh"
-#include "hopper/scheduler.cuh"
+#include "hopper/schedule/scheduler.cuh"
 
 namespace fa3 {
 

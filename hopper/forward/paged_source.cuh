@@ -9,7 +9,7 @@
 #include "csrc/cutlass_kernels/pages.cuh"
 #include "csrc/cutlass_kernels/tma.cuh"
 #include "csrc/cutlass_kernels/widen.cuh"
-#include "hopper/scheduler.cuh"
+#include "hopper/schedule/scheduler.cuh"
 
 namespace fa3 {
 

@@ -6,7 +6,7 @@
 
 #include "csrc/cutlass_kernels/gather.cuh"
 #include "csrc/cutlass_kernels/tma.cuh"
-#include "hopper/scheduler.cuh"
+#include "hopper/schedule/scheduler.cuh"
 
 namespace fa3 {
 

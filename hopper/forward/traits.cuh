@@ -4,7 +4,7 @@
 #include "csrc/cutlass_kernels/pipeline.cuh"
 #include "csrc/cutlass_kernels/tile.cuh"
 #include "hopper/mask.cuh"
-#include "hopper/scheduler.cuh"
+#include "hopper/schedule/scheduler.cuh"
 #include "hopper/softmax.cuh"
 
 namespace fa3 {

@@ -1,5 +1,5 @@
 // The test puts the generated `struct Schedule` before this file.
-#include "hopper/tile_order.cuh"
+#include "hopper/schedule/tile_order.cuh"
 
 extern "C" void list_tiles(Schedule const* schedule, bool causal, void (*visit)(uint32_t, uint32_t, uint32_t)) {
   for (uint32_t worker = 0; worker < schedule->workers; ++worker) {

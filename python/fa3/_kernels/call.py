@@ -101,7 +101,7 @@ def describe_sizes(params: Any, division: Division, shapes: tuple[Sizes, ...], e
 def combine_program(out_dtype: torch.dtype, few_rows: bool) -> Program:
     title, options = f"the merge of {'few' if few_rows else 'many'} split rows", {"output": CPP_TYPES[out_dtype]}
     return make_program(
-        title, "hopper/combine.cuh", "combine", forward_params(0), options, threads=128 if few_rows else 512
+        title, "hopper/split/combine.cuh", "combine", forward_params(0), options, threads=128 if few_rows else 512
     )
 
 

@@ -1,4 +1,4 @@
-"""Splitting tiles along their keys: when it pays, and the workspace of hopper/parts.cuh."""
+"""Splitting tiles along their keys: when it pays, and the workspace of hopper/split/parts.cuh."""
 
 import ctypes
 
@@ -23,7 +23,7 @@ class WorkspaceLayout(ctypes.Structure):
 
 
 def choose_parts(tiles: int, queries: int, keys: int, window: tuple[int, int], workers: int) -> int:
-    """For a dense batch, the number that would end first. hopper/split_plan.cuh does the same for uneven lengths."""
+    """For a dense batch, the number that would end first. hopper/split/split_plan.cuh does the same for uneven lengths."""
     most_keys = min(keys, sum(window) + TILE_ROWS)
     mean_keys = min(most_keys, keys - (window[1] == 0) * min(queries, keys) / 2)
 

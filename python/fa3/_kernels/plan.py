@@ -1,4 +1,4 @@
-"""The program of hopper/plan.cuh."""
+"""The program of hopper/schedule/plan.cuh."""
 
 import functools
 
@@ -20,7 +20,7 @@ def plan_program(ragged: bool = False, paged: bool = False) -> Program:
         "split_cost": SPLIT_COST,
     }
     title = f"the{' ragged' * ragged}{' paged' * paged} tile planner"
-    return make_program(title, "hopper/plan.cuh", "plan", forward_params(0), options, threads=256)
+    return make_program(title, "hopper/schedule/plan.cuh", "plan", forward_params(0), options, threads=256)
 
 
 def queue_bytes(listed_sequences: int) -> int:

@@ -1,4 +1,4 @@
-"""The few numbers from which hopper/tile_order.cuh and hopper/tile_queue.cuh derive every worker's tiles."""
+"""The few numbers from which hopper/schedule/tile_order.cuh and hopper/schedule/tile_queue.cuh derive every worker's tiles."""
 
 import ctypes
 

@@ -1,9 +1,10 @@
-// A tile whose keys are split among workers: each leaves its part in the workspace, and hopper/combine.cuh merges them.
+// A tile whose keys are split among workers: each leaves its part in the workspace, and hopper/split/combine.cuh merges
+// them.
 #pragma once
 
 #include "csrc/cutlass_kernels/tma.cuh"  // the shared parameters hold tensor maps
 #include "hopper/results.cuh"
-#include "hopper/scheduler.cuh"
+#include "hopper/schedule/scheduler.cuh"
 
 namespace fa3 {
 
@@ -13,7 +14,7 @@ struct alignas(16) PartRecord {
   int batch, head, row, rows, q_start;
 };
 
-// python/fa3/_kernels/parts.py sizes it.
+// python/fa3/_attention/kernels/split.py sizes it.
 template <class Layout>
 struct Workspace {
   Layout const& layout;

@@ -2,8 +2,8 @@
 // tokens of no sequence.
 #pragma once
 
-#include "hopper/parts.cuh"
-#include "hopper/split_plan.cuh"
+#include "hopper/split/parts.cuh"
+#include "hopper/split/split_plan.cuh"
 
 namespace fa3 {
 

@@ -47,7 +47,7 @@ CUTE_DEVICE int rows_in(WorkTile const& tile, Params const& params) {
 
 template <class Traits, class Params>
 CUTE_DEVICE typename Traits::KeyMask mask_of(WorkTile const& tile, Params const& params) {
-  return {tile.sequence, params.window_left, params.window_right};
+  return Traits::KeyMask::of(tile.sequence, params);
 }
 
 template <class Traits>
@@ -69,7 +69,7 @@ CUTE_DEVICE void describe_scales(WorkTile& tile, Params const& params, int strea
   } else {
     q_descale = read(params.q_descale);
   }
-  tile.scale = ScoreScale::of<Traits>(params.score_scale * q_descale * read(params.k_descale), params.softcap);
+  tile.scale = ScoreScale::of<Traits>(params.score_scale * q_descale * read(params.k_descale), params);
   tile.out_scale = params.out_scale * read(params.v_descale);
 }
 

@@ -1,7 +1,7 @@
 // Merges the parts of split tiles. A block of threads has one slot, and the blocks of a tile's slots share its rows.
 #pragma once
 
-#include "hopper/parts.cuh"
+#include "hopper/split/parts.cuh"
 
 namespace fa3 {
 

@@ -1,10 +1,10 @@
 // Chooses how many parts to split each sequence's tiles into, when their lengths are known only on the device.
 //
 // All parts get about the same number of keys. Each lane tries one such number, and the one that would end first wins.
-// `choose_parts` in python/fa3/_kernels/parts.py does the same for a dense batch.
+// `choose_parts` in python/fa3/_attention/kernels/split.py does the same for a dense batch.
 #pragma once
 
-#include "hopper/tile_queue.cuh"
+#include "hopper/schedule/tile_queue.cuh"
 
 namespace fa3 {
 
@@ -18,10 +18,8 @@ struct Load {
     Sequence const sequence = Sequence::of<Config>(params, batch);
     if (sequence.queries <= params.decode_queries) return {};
     uint32_t const row_tiles = ceil_div(sequence.queries * params.packing.heads, uint32_t(Config::kTileRows));
-    uint32_t const window = uint32_t(params.window_left) + params.window_right + Config::kTileRows;
-    uint32_t const keys = ::min(uint32_t(sequence.keys), window);
-    float const hidden = params.window_right == 0 ? ::min(sequence.queries, sequence.keys) / 2.f : 0.f;
-    return {row_tiles * params.streams, keys, fminf(keys, sequence.keys - hidden)};
+    uint32_t const keys = most_keys_seen(params, sequence.keys, Config::kTileRows);
+    return {row_tiles * params.streams, keys, fminf(keys, sequence.keys - mean_keys_ahead(params, sequence))};
   }
 
   CUTE_DEVICE uint32_t parts(uint32_t part_keys) const { return ::max(ceil_div(most_keys, part_keys), 1u); }

@@ -1,7 +1,7 @@
 // Which tiles a worker (a block of threads, or a cluster) computes, in which order.
 //
 // The order is a closed form of the worker's index. With no counter in memory there is nothing to reset, and nothing
-// for streams or graph replays to share. python/fa3/_kernels/schedule.py fills in the Schedule.
+// for streams or graph replays to share. python/fa3/_attention/kernels/schedule.py fills in the Schedule.
 #pragma once
 
 #include "csrc/cutlass_kernels/common.cuh"

@@ -1,12 +1,12 @@
 // The order of tiles whose costs have no closed form. Workers claim them from a counter, the dearest first.
 #pragma once
 
-#include "hopper/scheduler.cuh"
+#include "hopper/schedule/scheduler.cuh"
 
 namespace fa3 {
 
-// One call's own memory, so streams and graph replays share nothing. hopper/plan.cuh fills it. Where all lengths are
-// the same it has only the counter.
+// One call's own memory, so streams and graph replays share nothing. hopper/schedule/plan.cuh fills it. Where all
+// lengths are the same it has only the counter.
 struct QueueState {
   uint32_t claimed, tiles;
   struct {
@@ -57,7 +57,7 @@ struct TileQueue {
   // A section has as many streams as keep their keys in L2. Within it the last rows go first, so the cheap ones end it.
   CUTE_DEVICE void find_in_streams(uint32_t index, uint32_t streams, uint32_t row_tiles, TilePlace& place) const {
     uint32_t keys = ::max(place.sequence.keys, Traits::kRows);
-    if (Traits::kWindowed) keys = ::min(keys, uint32_t(params.window_left) + params.window_right + 2 * Traits::kRows);
+    if (Traits::kWindowed) keys = most_keys_seen(params, keys, 2 * Traits::kRows);
     uint32_t const kv_heads = ::max(params.section_keys / keys, 1u);
     uint32_t const section = ::min(kv_heads * params.streams_per_kv_head, streams);
     uint32_t const first = index / (section * row_tiles) * section, width = ::min(section, streams - first);
