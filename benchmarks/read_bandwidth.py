@@ -4,9 +4,12 @@ import ctypes
 
 import torch
 
-from fa3._jit.launch import Launch
+from fa3._base.plan import PlanBuilder
+from fa3._base.spec import Spec
+from fa3._jit.kernel import Launch
 from fa3._jit.program import make_program
 
+from .launching import planned
 from .timing import Call
 
 _THREADS, _UNITS_PER_THREAD = 256, 8
@@ -38,11 +41,10 @@ def plain_reads() -> dict[str, Call]:
     program = make_program(
         "a plain read", header, "plain_read", ReadParams, options, threads=_THREADS, definitions=[_READ]
     )
-    launch = Launch(program, data.get_device(), READ_BYTES // (16 * _THREADS * _UNITS_PER_THREAD))
-    launch.params.data, launch.params.result = data.data_ptr(), result.data_ptr()
 
-    def read() -> torch.Tensor:
-        launch()
+    def read(builder: PlanBuilder, data: Spec, result: Spec) -> Spec:
+        blocks = READ_BYTES // (16 * _THREADS * _UNITS_PER_THREAD)
+        builder.launch(ReadParams(data.address, result.address), Launch(program, blocks))
         return result
 
-    return {"read kernel": read, "read sum": lambda: data.sum(0, keepdim=True)}
+    return {"read kernel": planned(read, data, result), "read sum": lambda: data.sum(0, keepdim=True)}

@@ -8,16 +8,19 @@ import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
 import fa3
+from fa3._attention.call import Call
+from fa3._attention.kernels.features import Features
+from fa3._attention.kernels.forward import ForwardChoice, plan_forward
+from fa3._attention.kernels.forward_variant import ForwardVariant, choose_variant
+from fa3._attention.kernels.tiles import HEAD_DIMS, SHARED_LIMIT, Tiling, has_short_rows
+from fa3._attention.problem import check_call
+from fa3._base.plan import PlanBuilder
+from fa3._base.spec import Operand, Spec
 from fa3._jit import cache, compiler
-from fa3._kernels.call import Scales
-from fa3._kernels.forward import run_forward
-from fa3._kernels.forward_variant import Features, ForwardVariant, choose_variant
-from fa3._kernels.tiles import HEAD_DIMS, SHARED_LIMIT, Tiling, has_short_rows
 
 from .contenders import Contender, Entry, contenders
+from .launching import planned
 from .measure import has_hopper, measure, show_progress
 from .report import table
 from .shapes import DTYPES, FP8, Inputs, usual_shape
@@ -58,16 +61,18 @@ def builds_cleanly(variant: ForwardVariant) -> bool:
     return not compiled.slowdowns()
 
 
-def _entry(variant: ForwardVariant, inputs: Inputs, _causal: bool, scale: float) -> Entry:
+def _entry(variant: ForwardVariant, inputs: Inputs, causal: bool, scale: float) -> Entry:
     q, k, v = inputs
-    values = fa3.transpose_v(v)._data if v.dtype == FP8 else v
-    out = torch.empty_like(q, dtype=variant.out_dtype)
+    v_size = (v.shape[1], v.shape[3]) if v.dtype == FP8 else None
 
-    def call() -> torch.Tensor:
-        run_forward(variant, (q, k, values, out), None, Scales(scale))
+    def planner(builder: PlanBuilder, q: Operand, k: Operand, v: Operand) -> Spec:
+        out = builder.new(q.shape, variant.out_dtype)
+        plan_forward(
+            check_call(Call(q, k, v, causal, scale, v_size=v_size)), ForwardChoice(variant), out, None, builder
+        )
         return out
 
-    return Entry(call)
+    return Entry(planned(planner, q, k, fa3.transpose_v(v)._data if v_size else v))
 
 
 def _label(tiling: Tiling, current: Tiling) -> str:
@@ -78,7 +83,7 @@ def _label(tiling: Tiling, current: Tiling) -> str:
 def tune(mode: str, head_dim: int, causal: bool, lengths: list[int]) -> str:
     dtype, fast, like = _MODES[mode]
     current = choose_variant(
-        DTYPES[dtype], head_dim, head_dim, Features(causal), False, fast, has_short_rows(lengths[0], causal)
+        DTYPES[dtype], head_dim, head_dim, Features(causal=causal), False, fast, has_short_rows(lengths[0], causal)
     )
     base = current.tiling
     others = [

@@ -60,11 +60,6 @@ struct Mask {
     return {first_key, ::max(ceil_div(key_end(last_query) - first_key, BlockKeys), 1)};
   }
 
-  // Whether any of these queries misses a key of the block at `key`.
-  CUTE_DEVICE bool cuts_block(int key, int first_query, int last_query) const {
-    return key < key_begin(last_query) || key + BlockKeys > key_end(first_query);
-  }
-
   // Of the blocks from `first_key` on, a range of queries sees every key of those from whole_begin up to whole_end.
   CUTE_DEVICE int whole_begin(int first_key, int last_query) const {
     return ceil_div(key_begin(last_query) - first_key, BlockKeys);

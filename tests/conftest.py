@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.measure import has_hopper
-from fa3._gpu import _prepare_plain
+from stand_in import StandIn, forget_plans
 
 pytest.register_assert_rewrite("support", "paged", "gradients")
 
@@ -37,12 +37,22 @@ def seed():
 @pytest.fixture
 def whole_tiles(monkeypatch):
     """Small problems run as large ones do: in the forward kernel, and unsplit."""
-    monkeypatch.setattr("fa3._choice.DECODE_ROWS", 0)
-    monkeypatch.setattr("fa3._choice.choose_parts", lambda *_: 1)
-    monkeypatch.setattr("fa3._choice.SLOTS_PER_WORKER", 0)
-    _prepare_plain.cache_clear()
+    monkeypatch.setattr("fa3._attention.choice.DECODE_ROWS", 0)
+    monkeypatch.setattr("fa3._attention.choice.choose_parts", lambda *_: 1)
+    monkeypatch.setattr("fa3._attention.choice.SLOTS_PER_WORKER", 0)
+    forget_plans()
     yield
-    _prepare_plain.cache_clear()
+    forget_plans()
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """CPU tensors then take the GPU's path, and `stand_in.launches` has what they launch."""
+    driver = StandIn()
+    driver.forget()
+    driver.install(monkeypatch)
+    yield driver
+    driver.forget()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -7,7 +7,6 @@ import hashlib
 import json
 import random
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -192,19 +191,18 @@ def record(case, stand_in):
     """The case's launches, with each address as a tensor's name and an offset, or as the nth temporary."""
     make, temporaries = Maker(case), {}
     stand_in.launches.clear(), stand_in.storages.clear()
-    with ThreadPoolExecutor(1) as pool:  # a thread's launches keep what its earlier calls set
-        results = pool.submit(CASES[case], make).result()
+    results = CASES[case](make)
     results = () if results is None else results if isinstance(results, tuple) else (results,)
     named = [*make.tensors.items(), *((f"result {index}", each) for index, each in enumerate(results))]
 
-    def holds(storage, address, past_end=0):
-        return 0 <= address - storage.data_ptr() < storage.nbytes() + past_end
+    def holds(storage, address):
+        return 0 <= address - storage.data_ptr() < storage.nbytes()
 
     def name(address):
         for title, tensor in named:
             if holds(tensor.untyped_storage(), address):
                 return f"{title} + {address - tensor.untyped_storage().data_ptr()}"
-        assert any(holds(storage, address, 1) for storage in stand_in.storages), f"{case}: {address:#x} is in no tensor"
+        assert any(holds(storage, address) for storage in stand_in.storages), f"{case}: {address:#x} is in no tensor"
         return f"temporary {temporaries.setdefault(address, len(temporaries))}"
 
     return [

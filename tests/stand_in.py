@@ -1,18 +1,25 @@
-"""A stand-in for the CUDA driver. Under it CPU tensors pass for CUDA ones, and launches are recorded instead of run."""
+"""A stand-in for the CUDA driver. Under it CPU tensors pass for CUDA ones, and launches are recorded instead of run.
+
+Its functions have the driver's C prototypes, so they see their arguments as the driver would.
+"""
 
 import ctypes
 import re
-from types import SimpleNamespace
+from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
 import torch
-from cuda.bindings import driver
 
+from fa3._base.operation import OPERATIONS
+from fa3._jit import driver, kernel, tensor_map
 from fa3._jit.program import Program
 from fa3._jit.tensor_map import TensorMap
 
 MULTIPROCESSORS = 132
+DEVICE = -1  # what a CPU tensor gives as its index
+PRIMARY_CONTEXT = 0x7F00_0000_0001
 _RESIDENT_CLUSTERS = {2: 66, 4: 32, 8: 16}  # an H100's
+_INVALID_VALUE, _INVALID_CONTEXT = 1, 201
 
 
 class Address(int):
@@ -24,6 +31,7 @@ class Launched(NamedTuple):
     blocks: int
     cluster_size: int
     stream: int
+    context: int
     params: dict  # those that are not zero, by their path in the struct
 
     @property
@@ -31,62 +39,143 @@ class Launched(NamedTuple):
         return dict(re.findall(r"(\w+) = (\w+);", self.program.source.partition("struct Config")[2]))
 
 
+def forget_plans():
+    for operation in OPERATIONS:
+        operation.forget_plans()
+
+
+def _prototype(*kinds):
+    def mark(method):
+        method.prototype = ctypes.CFUNCTYPE(c_int, *kinds)
+        return method
+
+    return mark
+
+
 class StandIn:
     def __init__(self):
         self.launches, self.stream = [], 0
+        self.contexts = [(PRIMARY_CONTEXT, DEVICE)]  # the stack, which all threads share here
         self.storages = []  # of every tensor whose address was taken; kept, so that no address is used twice
-        self._programs, self._encodings = [], []
+        self.programs, self._encodings = [], []
 
     def install(self, monkeypatch):
+        """Call `forget` before and after, so that no plan or handle crosses over to the real driver."""
         address_of = torch.Tensor.data_ptr
 
         def data_ptr(tensor):
             self.storages.append(tensor.untyped_storage())
             return address_of(tensor)
 
+        def empty(shape, strides, dtype):
+            return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
         changes = {"is_cuda": property(lambda _: True), "is_cpu": property(lambda _: False), "data_ptr": data_ptr}
         for name, value in changes.items():
             monkeypatch.setattr(torch.Tensor, name, value, raising=False)
-        properties = SimpleNamespace(multi_processor_count=MULTIPROCESSORS)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream, raising=False)
-        monkeypatch.setattr("fa3._jit.launch._load", self._load)
-        monkeypatch.setattr("fa3._jit.launch._primary_context", lambda _: 1)
-        for name in ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuCtxGetCurrent"):
-            monkeypatch.setattr(driver, name, lambda *_: (0, 1))
+        monkeypatch.setattr("fa3._base.torch_private.empty_on_gpu", empty)
+        monkeypatch.setattr("fa3._base.torch_private.current_stream", lambda _: self.stream)
+        monkeypatch.setattr(kernel, "_loaded", {})
+        monkeypatch.setattr(kernel.cache, "cubin", self._cubin)
         for name in dir(self):
             if name.startswith("cu"):
-                monkeypatch.setattr(driver, name, getattr(self, name))
+                method = getattr(self, name)
+                untyped = ctypes.cast(method.prototype(method), ctypes.CFUNCTYPE(c_int))  # as a library's functions are
+                monkeypatch.setitem(vars(driver.cuda), name, untyped)
 
-    def _load(self, program, _device):
-        self._programs.append(program)
-        return len(self._programs) - 1
+    @staticmethod
+    def forget():
+        forget_plans()
+        for function in (driver.multiprocessors, driver._primary_context, kernel.resident_clusters, tensor_map.encode):
+            function.cache_clear()
 
-    def cuOccupancyMaxActiveClusters(self, _function, config):
-        return 0, _RESIDENT_CLUSTERS[config.gridDimX]
+    def _cubin(self, program):
+        self.programs.append(program)
+        return str(len(self.programs)).encode()
 
-    def cuTensorMapEncodeTiled(self, dtype, _rank, address, shape, strides, box, _steps, _interleave, swizzle, *_):
-        self._encodings.append((int(dtype), *(tuple(map(int, each)) for each in (shape, strides, box)), int(swizzle)))
-        words = (ctypes.c_uint64 * 16)(address, len(self._encodings))
-        return 0, SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
+    @_prototype(POINTER(c_int), c_int, c_int)
+    def cuDeviceGetAttribute(self, result, _attribute, _device):
+        result[0] = MULTIPROCESSORS
+        return 0
 
-    def cuTensorMapReplaceAddress(self, handle, address):
-        ctypes.c_uint64.from_address(handle.getPtr()).value = address
-        return (0,)
+    @_prototype(POINTER(c_void_p), c_int)
+    def cuDevicePrimaryCtxRetain(self, result, _device):
+        result[0] = PRIMARY_CONTEXT
+        return 0
 
-    def cuLaunchKernelEx(self, config, function, arguments, _extra):
-        program = self._programs[function]
-        params = program.params.from_address(ctypes.c_void_p.from_address(arguments).value)
-        cluster_size = config.attrs[1].value.clusterDim.x if config.numAttrs > 1 else 1
+    @_prototype(c_void_p)
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append((context, DEVICE))
+        return 0
+
+    @_prototype(POINTER(c_void_p))
+    def cuCtxPopCurrent_v2(self, _result):
+        self.contexts.pop()
+        return 0
+
+    @_prototype(POINTER(c_int))
+    def cuCtxGetDevice(self, result):
+        if not self.contexts:
+            return _INVALID_CONTEXT
+        result[0] = self.contexts[-1][1]
+        return 0
+
+    @_prototype(POINTER(c_void_p), c_char_p, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int)
+    def cuLibraryLoadData(self, result, cubin, *_):
+        result[0] = int(cubin)
+        return 0
+
+    @_prototype(POINTER(c_void_p), c_void_p, c_char_p)
+    def cuLibraryGetKernel(self, result, library, _name):
+        result[0] = library
+        return 0
+
+    @_prototype(c_int, c_int, c_void_p, c_int)
+    def cuKernelSetAttribute(self, _attribute, shared_bytes, *_):
+        return 0 if shared_bytes <= 227 * 1024 else _INVALID_VALUE
+
+    @_prototype(POINTER(c_int), c_void_p, POINTER(kernel.LaunchConfig))
+    def cuOccupancyMaxActiveClusters(self, result, _function, config):
+        result[0] = _RESIDENT_CLUSTERS[config[0].grid[0]]
+        return 0
+
+    @_prototype(c_void_p, c_int, c_int, c_void_p, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2, *[c_int] * 4)
+    def cuTensorMapEncodeTiled(self, result, dtype, rank, address, shape, strides, box, _steps, _order, swizzle, *_):
+        shape, strides, box = shape[:rank], strides[: rank - 1], box[:rank]
+        fits = all(0 < size <= 2**32 for size in shape) and all(0 < size <= 256 for size in box)
+        if result % 64 or not fits or any(stride % 16 or stride >= 2**40 for stride in strides):
+            return _INVALID_VALUE
+        self._encodings.append((dtype, shape, strides, box, swizzle))
+        (c_uint64 * 2).from_address(result)[:] = address, len(self._encodings)
+        return 0
+
+    @_prototype(c_void_p, c_void_p)
+    def cuTensorMapReplaceAddress(self, storage, address):
+        if storage % 64 or not address or address % 16:
+            return _INVALID_VALUE
+        c_uint64.from_address(storage).value = address
+        return 0
+
+    @_prototype(POINTER(kernel.LaunchConfig), c_void_p, POINTER(c_void_p), c_void_p)
+    def cuLaunchKernelEx(self, configs, function, arguments, _extra):
+        program, config = self.programs[function - 1], configs[0]
+        if not self.contexts or self.contexts[-1][1] != DEVICE:
+            return _INVALID_CONTEXT
+        if not 0 < config.grid[0] < 2**31 or config.block[0] != program.threads:
+            return _INVALID_VALUE
+        attributes = (kernel.LaunchAttribute * config.attribute_count).from_address(config.attributes)
+        cluster_size = attributes[1].value[0] if len(attributes) > 1 else 1
+        params = program.params.from_address(arguments[0])
         fields = {path[1:]: value for path, value in self._fields("", type(params), params) if value}
         if not program.shared_bytes:  # it cannot use a tensor map
             fields = {path: value for path, value in fields.items() if not path.endswith((".address", ".encoding"))}
-        self.launches.append(Launched(program, config.gridDimX, cluster_size, int(config.hStream), fields))
-        return (0,)
+        place = (config.stream or 0, self.contexts[-1][0])
+        self.launches.append(Launched(program, config.grid[0], cluster_size, *place, fields))
+        return 0
 
     def _fields(self, path, kind, value):
         if kind is TensorMap:
-            address, number = (ctypes.c_uint64 * 2).from_buffer(value)
+            address, number = (c_uint64 * 2).from_buffer(value)
             yield f"{path}.address", Address(address)
             yield f"{path}.encoding", number and self._encodings[number - 1]
         elif issubclass(kind, ctypes.Structure):
@@ -96,4 +185,4 @@ class StandIn:
             for index, element in enumerate(value):
                 yield from self._fields(f"{path}[{index}]", kind._type_, element)
         else:
-            yield path, Address(value or 0) if kind is ctypes.c_void_p else value
+            yield path, Address(value or 0) if kind is c_void_p else value

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import fa3
+from fa3._hooks.lower import lower
+from fa3._hooks.record import record
 
 ROOT = Path(__file__).parents[1]
 BF16, FP16, FP8, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -148,6 +150,11 @@ def check(q, k, v, *offsets, tolerance=None, **options):
     lse_slack = None if quantized else (0.1, 1e-3) if q.dtype == FP8 else _LSE_SLACK
     compare((out, lse), (want, want_lse), tolerance, lse_slack, options.get("softcap"))
     return out, lse
+
+
+def hook_steps(score_mod):
+    text, tensors = record(score_mod, torch.empty(0))
+    return lower(text, tuple((tuple(x.shape), x.dtype) for x in tensors)).steps
 
 
 def start_python(*arguments, cwd=ROOT, **environment):

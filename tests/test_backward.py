@@ -7,7 +7,7 @@ import torch
 
 import fa3
 from combinations import random_call
-from fa3._score_mod import slope, steps
+from fa3._hooks import slope, steps
 from gradients import SEEDS, call_of, check_gradients, gradients_of, run_backward, run_bad_offsets
 from support import (
     BF16,
@@ -29,10 +29,6 @@ from test_hard_inputs import MISALIGNED
 from test_score_mod import HOOKS, alibi
 
 both_orders = pytest.mark.parametrize("deterministic", [False, True], ids=["free", "deterministic"])
-# One row then has all of dQ, and its delta comes from the rounded output. docs/training.md states this limit.
-TWO_KEYS = pytest.param(
-    700, 2, marks=pytest.mark.xfail(reason="can be over twice PyTorch's error", raises=AssertionError)
-)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -45,12 +41,25 @@ def test_matches_float64(device, dtype, dim, causal, data):
 
 @all_head_dims
 @both_orders
-@pytest.mark.parametrize(
-    ("queries", "keys"), [(1, 1), (1, 700), TWO_KEYS, (700, 40), (128, 128), (129, 513), (400, 65)]
-)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 700), (700, 40), (128, 128), (129, 513), (400, 65)])
 def test_lengths(device, dim, deterministic, queries, keys):
     inputs = make_inputs(device, queries=queries, keys=keys, dim=dim)
     check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True)
+
+
+@all_head_dims
+@both_orders
+def test_two_keys(device, dim, deterministic):
+    """One row then has all of dQ, and its delta comes from the rounded output. docs/training.md states this limit."""
+    inputs = make_inputs(device, queries=700, keys=2, dim=dim)
+    check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True, dq_factor=4)
+
+
+@pytest.mark.xfail(reason="dQ can be over twice PyTorch's error", raises=AssertionError)
+def test_two_keys_meet_the_usual_bound_at_every_seed(device):
+    for seed in range(60):
+        torch.manual_seed(seed)
+        check_gradients(*make_inputs(device, queries=700, keys=2), causal=True, through_lse=True)
 
 
 @pytest.mark.gpu

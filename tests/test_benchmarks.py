@@ -13,7 +13,7 @@ from benchmarks.report import render, times
 from benchmarks.results import Results
 from benchmarks.shapes import SUITES, Shape
 from benchmarks.tune import neighbours
-from fa3._kernels.tiles import choose_tiling
+from fa3._attention.kernels.tiles import choose_tiling
 from support import ROOT, make_inputs, reference, run_python
 
 VERSION_1 = ROOT / "tests" / "data" / "results-v1.json"  # made-up figures

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from fa3._jit import cache, toolchain
-from fa3._kernels.transpose import transpose_program
-from fa3._precompile import compile_missing
+from fa3._operations.transpose import transpose_program
+from fa3._tools.precompile import compile_missing
 from support import ROOT, finish, start_python
 
 PROGRAM = dataclasses.replace(transpose_program(64), source='extern "C" __global__ void k(int* p) { *p = 1; }')
@@ -69,7 +69,7 @@ def test_the_key_follows_the_headers_but_not_their_place(tmp_path, monkeypatch):
 RACE = """
 import hashlib
 from fa3._jit import cache
-from fa3._kernels.transpose import transpose_program
+from fa3._operations.transpose import transpose_program
 print(hashlib.sha256(cache.cubin(transpose_program(64))).hexdigest())
 """
 

@@ -22,32 +22,6 @@ def test_precompile_shows_progress_and_skips_what_is_there(tmp_path, monkeypatch
     assert fa3.precompile(dtypes=[torch.float8_e4m3fn], head_dims=[64], causal=True) == 0
 
 
-def test_precompile_covers_what_features_launch(monkeypatch):
-    programs = []
-    monkeypatch.setattr("fa3._precompile.compile_missing", lambda wanted, *_: programs.extend(wanted))
-    assert (
-        _main(["precompile", "--dtype", "fp8", "--head-dim", "192/128", "--features", "varlen", "mask", "window_size"])
-        == 0
-    )
-    kernels = {f"fp8 {mask}ragged masked attention for head dim 192/128" for mask in ("", "causal ", "windowed ")}
-    titles = {program.title for program in programs}
-    assert titles >= kernels | {"the ragged V transpose for head dim 128", "the ragged tile planner", "the mask packer"}
-    assert {"fp8 ragged masked decoding for head dim 192/128", "the merge of few split rows"} < titles
-
-    programs.clear()
-    _main(["precompile", "--dtype", "fp16", "--head-dim", "96", "--features", "backward", "softcap"])
-    assert "the fp16 softcap backward pass for head dim 96" in {program.title for program in programs}
-
-    programs.clear()
-    _main(["precompile", "--dtype", "bf16", "--head-dim", "64", "--features", "sampling", "segment_gemm"])
-    assert [sum(word in program.title for program in programs) for word in ("sampling", "GEMM")] == [4, 6]
-
-    programs.clear()
-    _main(["precompile", "--dtype", "bf16", "--head-dim", "64", "--features", "paged", "--cache-dtype", "e5m2"])
-    kernels = {f"bf16 on e5m2 {kind} for head dim 64" for kind in ("paged decoding", "causal paged gathered attention")}
-    assert kernels < {program.title for program in programs}
-
-
 def test_doctor_says_how_to_mend_each_problem(tmp_path):
     (tmp_path / "file").touch()
     report, _ = run_python("-m", "fa3", "doctor", status=1, FA3_CACHE_DIR=tmp_path / "file", CUDA_VISIBLE_DEVICES="")

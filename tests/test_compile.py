@@ -1,29 +1,32 @@
 """Kernels compile with no GPU, and without what ptxas only mentions: spills and serialised wgmma."""
 
 import ctypes
+import re
+from dataclasses import replace
 
 import pytest
 import torch
 
+from fa3._attention.kernels.backward import choose_backward_variant
+from fa3._attention.kernels.decode import choose_decode_variant
+from fa3._attention.kernels.features import Features
+from fa3._attention.kernels.forward_variant import choose_variant
+from fa3._attention.kernels.quantize import quantize_programs
+from fa3._attention.kernels.split import combine_program
+from fa3._attention.kernels.tile_queue import queue_program
+from fa3._attention.kernels.tiles import HEAD_DIMS
+from fa3._hooks.cpp import write_hook
+from fa3._hooks.numbers import with_parameters
 from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
-from fa3._kernels.append import append_program
-from fa3._kernels.backward import choose_backward_variant
-from fa3._kernels.call import combine_program
-from fa3._kernels.decode import choose_decode_variant
-from fa3._kernels.forward_variant import Features, choose_variant
-from fa3._kernels.merge import merge_program
-from fa3._kernels.pack_mask import pack_mask_program
-from fa3._kernels.plan import plan_program
-from fa3._kernels.quantize import quantize_programs
-from fa3._kernels.rotary import rotary_program
-from fa3._kernels.sampling import sampling_program
-from fa3._kernels.segment_gemm import segment_gemm_program
-from fa3._kernels.tiles import HEAD_DIMS
-from fa3._kernels.transpose import transpose_program
-from fa3._score_mod.cpp import write_hook
-from fa3._score_mod.trace import trace
-from support import BF16, E5M2, FP8, FP16
+from fa3._operations.append import append_program
+from fa3._operations.merge import merge_program
+from fa3._operations.pack_mask import pack_mask_program
+from fa3._operations.rotary import rotary_program
+from fa3._operations.segment_gemm_kernel import segment_gemm_program
+from fa3._operations.transpose import transpose_program
+from fa3.sampling._kernels import sampling_program
+from support import BF16, E5M2, FP8, FP16, hook_steps
 
 pytestmark = pytest.mark.slow
 
@@ -35,15 +38,23 @@ MODES = [
     (FP8, False, False, True),
     (BF16, True, True, False),
 ]
-ALIBI = write_hook(trace(lambda score, _, head, q, k: score + torch.ones(4)[head] * (k - q), torch.device("cpu")).steps)
+ALIBI = write_hook(hook_steps(lambda score, _, head, q, k: score + torch.ones(4)[head] * (k - q)))
+
+
+def with_numbers(*numbers):
+    """Once both have changed, they are parameters."""
+    return with_parameters(hook_steps(lambda score, b, h, q, k: score * numbers[0] - (q + numbers[1] > k).float()))[0]
+
+
+CHANGING = write_hook([with_numbers(0.5, 1), with_numbers(0.25, 2)][1])
 RAGGED = Features(causal=True, ragged=True, packed=True)
 SPLIT = Features(causal=True, packed=True, split=True)
-PAGED = SPLIT._replace(paged=True)
+PAGED = replace(SPLIT, paged=True)
 # (Q's dtype, the cache's, head dim, V's head dim, features)
 DECODE_MODES = [
-    (BF16, BF16, 128, 128, PAGED),
-    (BF16, FP8, 128, 128, PAGED._replace(ragged=True, masked=True)),
-    (FP8, E5M2, 64, 64, PAGED._replace(softcap=True)),
+    (BF16, BF16, 128, 128, Features(paged=True)),
+    (BF16, FP8, 128, 128, Features(paged=True, ragged=True, masked=True)),
+    (FP8, E5M2, 64, 64, Features(paged=True, softcap=True)),
     (FP16, FP16, 192, 128, Features()),
 ]
 # (dtype, head dim, V's head dim, features, fp8)
@@ -56,6 +67,7 @@ FEATURE_MODES = [
     (BF16, 128, 128, Features(masked=True)),
     (FP8, 256, 256, Features(causal=True, masked=True)),
     (FP16, 128, 128, Features(causal=True, score_mod=ALIBI)),
+    (BF16, 64, 64, Features(score_mod=CHANGING)),
     (BF16, 128, 128, PAGED),
     (BF16, 128, 128, SPLIT, True),
     (BF16, 96, 96),
@@ -65,7 +77,7 @@ FEATURE_MODES = [
 ]
 PROGRAMS = [
     *dict.fromkeys(
-        choose_variant(dtype, dim, dim, Features(causal), *flags, short).program
+        choose_variant(dtype, dim, dim, Features(causal=causal), *flags, short).program
         for dim in HEAD_DIMS
         for dtype, causal, *flags in MODES
         for short in (False, True)
@@ -75,10 +87,10 @@ PROGRAMS = [
     *quantize_programs(BF16, 128, 128, ragged=True),
     *(transpose_program(dim) for dim in HEAD_DIMS),
     transpose_program(72, ragged=True),
-    plan_program(ragged=True, paged=True),
+    queue_program(ragged=True, paged=True),
     *(combine_program(BF16, few_rows) for few_rows in (False, True)),
     *(choose_decode_variant(*mode).program for mode in DECODE_MODES),
-    choose_variant(BF16, 128, 128, PAGED._replace(gathered=True)).program,
+    choose_variant(BF16, 128, 128, replace(PAGED, gathered=True)).program,
     merge_program(BF16),
     append_program(BF16, FP8, True),
     append_program(FP16, FP16, False),
@@ -98,12 +110,32 @@ def test_compiles_cleanly(program):
     assert compiled.slowdowns() == []
 
 
+def backward(dim, deterministic=False, **features):
+    return choose_backward_variant(BF16, dim, dim, Features(**features), None, deterministic)
+
+
+# Kernels that do spill, and the bytes of spill stores that each may have. In the backward pass it is the loading warp.
+SPILLING = [
+    (backward(64, True, ragged=True).program, 0),
+    (backward(128).program, 0),
+    (backward(256).program, 0),
+    (backward(128, masked=True).program, 0),
+    (choose_variant(FP8, 256, 256, replace(RAGGED, masked=True)).program, 0),
+    (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 0),
+    (quantize_programs(BF16, 128, 128, packed=True)[0], 0),
+]
+
+
+@pytest.mark.parametrize(("program", "budget"), SPILLING, ids=[program.title for program, _ in SPILLING])
+def test_spills_stay_within_their_budget(program, budget):
+    compiled = compile_source(program.source)
+    assert all("spill" in line for line in compiled.slowdowns())
+    assert sum(map(int, re.findall(r"(\d+) bytes spill stores", compiled.log))) <= budget
+
+
 @pytest.mark.parametrize("dim", HEAD_DIMS)
-def test_the_backward_pass_has_no_serialised_wgmma(dim):
-    variant = choose_backward_variant(BF16, dim, dim, Features(ragged=dim == 64), None, dim == 64)
-    assert all(compile_source(program.source).slowdowns() == [] for program in variant.passes)
-    # Its loading warp spills a little.
-    assert all("spill" in line for line in compile_source(variant.program.source).slowdowns())
+def test_the_passes_around_the_backward_kernel_compile_cleanly(dim):
+    assert all(compile_source(program.source).slowdowns() == [] for program in backward(dim, ragged=dim == 64).passes)
 
 
 def test_local_memory_is_noticed():

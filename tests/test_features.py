@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fa3
-from fa3._kernels.rows import Packing, choose_packing
+from fa3._base.rows import Packing
 from support import BF16, FP8, FP16, all_head_dims, all_paths, both_masks, both_widths, check, make_inputs, make_ragged
 
 pytestmark = pytest.mark.usefixtures("whole_tiles")
@@ -114,8 +114,10 @@ def test_packed_heads_in_clusters(causal):
     check(*make_inputs("cuda", queries=64, keys=300, heads=256, kv_heads=2), causal=causal)
 
 
-def test_heads_are_packed_where_that_fills_tiles():
-    assert [choose_packing(queries, 7, False, False, False) for queries in (1, 130, 4096)] == [7, 7, 1]
+def test_heads_are_packed_where_that_fills_tiles(stand_in):
+    for queries in (1, 130, 4096):
+        fa3.forward(*make_inputs("cpu", queries=queries, keys=9, heads=7, kv_heads=1))
+    assert [launch.params["packing.heads"] for launch in stand_in.launches] == [7, 7, 1]
 
 
 @pytest.mark.parametrize("heads", [1, 2, 3, 7, 71, 129, 2**16 + 1])

@@ -1,13 +1,148 @@
-"""The planners and launchers, with a stand-in for the driver."""
+"""The planners and the launcher, with a stand-in for the driver."""
 
 import json
+import random
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+import torch
+
+import fa3
+from fa3._attention.run import FORWARD
+from fa3._base import operation
+from fa3._jit import driver
 from launch_cases import CASES, RECORDED, record, summary
-from stand_in import StandIn
+from stand_in import DEVICE, PRIMARY_CONTEXT, Address, forget_plans
+from support import BF16, make_inputs
 
 
-def test_launches_are_those_recorded(monkeypatch):
+def test_launches_are_those_recorded(stand_in):
     """After a change that is meant to alter them, run tests/launch_cases.py and read the file's diff."""
-    stand_in = StandIn()
-    stand_in.install(monkeypatch)
     assert {case: summary(record(case, stand_in)) for case in CASES} == json.loads(RECORDED.read_text())
+
+
+def test_a_kept_plan_launches_what_a_new_one_does(stand_in, checks):
+    for case in list(CASES)[::3]:
+        first, checked = record(case, stand_in), len(checks)
+        assert record(case, stand_in) == first and len(checks) == checked, case
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """The calls that were checked and planned."""
+    found, plan_anew = [], operation.Operation.plan_anew
+    monkeypatch.setattr(operation.Operation, "plan_anew", lambda *call: found.append(call[1]) or plan_anew(*call))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"causal": True}, {"causal": 1}),
+        ({"softcap": 1}, {"softcap": True}),
+        ({"window_size": (1, 0)}, {"window_size": (1.0, False)}),
+        ({"return_lse": False}, {"return_lse": 0}),
+    ],
+)
+def test_a_kept_plan_lets_no_bad_call_through(good, bad):
+    inputs = make_inputs("cpu", queries=8)
+    fa3.forward(*inputs, **good)
+    with pytest.raises(TypeError, match=next(iter(bad))):
+        fa3.forward(*inputs, **bad)
+
+
+def test_a_plan_does_not_remember_that_its_inputs_were_one_tensor(stand_in):
+    q, k, v = make_inputs("cpu")
+    fa3.forward(q, q, q), fa3.forward(q, k, v)
+    assert [stand_in.launches[1].params[f"{name}.address"] for name in "qkv"] == [x.data_ptr() for x in (q, k, v)]
+
+
+def _without_addresses(launches):
+    return [
+        (*launch[:3], {path: isinstance(x, Address) or x for path, x in launch.params.items()}) for launch in launches
+    ]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_growing_cache_refills_its_plan_to_what_the_planner_would_give(stand_in, checks, seed):
+    pick = random.Random(seed)
+    q = torch.empty(pick.choice([1, 3]), pick.choice([1, 2]), 8, 64, dtype=BF16)
+    options = {"causal": pick.random() < 0.5, "window_size": (pick.choice([-1, 100, 300]), pick.choice([-1, 0]))}
+    lengths = [*range(95, 110), *range(250, 262), *range(296, 306), *pick.sample(range(1, 900), 20)]
+    caches = [torch.empty(2, len(q), 2, keys, 64, dtype=BF16).transpose(2, 3) for keys in lengths]
+    for k, v in caches:
+        fa3.forward(q, k, v, **options)
+    assert len(checks) < 20
+    refilled = _without_addresses(stand_in.launches)
+    stand_in.launches.clear()
+    for k, v in caches:
+        forget_plans()
+        fa3.forward(q, k, v, **options)
+    assert refilled == _without_addresses(stand_in.launches)
+
+
+@pytest.mark.parametrize(
+    ("k_shape", "v_shape"),
+    [
+        ((1, 41, 2, 64), (1, 42, 2, 64)),
+        ((2, 41, 2, 64),) * 2,
+        ((1, 41, 3, 64),) * 2,
+        ((1, 41, 2, 32), (1, 41, 2, 64)),
+        ((41, 2, 64),) * 2,
+    ],
+)
+def test_a_refill_lets_no_bad_call_through(stand_in, k_shape, v_shape):
+    q, k, v = make_inputs("cpu", queries=1, keys=40, dim=64)
+    fa3.forward(q, k, v)
+    with pytest.raises(ValueError, match=r"^[kv] "):
+        fa3.forward(q, torch.empty(k_shape, dtype=BF16), torch.empty(v_shape, dtype=BF16))
+
+
+def test_plans_are_bounded_and_keep_no_tensor(stand_in, monkeypatch):
+    monkeypatch.setattr(operation, "MOST_PLANS", 10)
+    inputs = make_inputs("cpu", queries=1)
+    for step in range(30):
+        fa3.forward(*inputs, softmax_scale=step / 30)
+    assert len(FORWARD._plans) == len(FORWARD._refills._by_family) == 10
+
+    def holds_tensor(value):
+        return isinstance(value, torch.Tensor) or (isinstance(value, tuple) and any(map(holds_tensor, value)))
+
+    assert not holds_tensor(tuple(FORWARD._plans.items()))
+
+
+def test_launches_go_to_the_current_stream_and_context(stand_in):
+    inputs, green = make_inputs("cpu", queries=1, keys=999), 0x7F00_0000_0002
+    for stream, contexts, wanted in (
+        (0x7E00_0000_0001, [(green, DEVICE)], green),
+        (0, [], PRIMARY_CONTEXT),  # a new thread
+        (5, [(green, DEVICE + 1)], PRIMARY_CONTEXT),
+    ):
+        stand_in.launches.clear()
+        stand_in.stream, stand_in.contexts = stream, list(contexts)
+        fa3.forward(*inputs)
+        assert [launch[3:5] for launch in stand_in.launches] == [(stream, wanted)] * 2
+        assert stand_in.contexts == contexts
+
+
+def test_threads_that_share_a_plan_launch_their_own_tensors(stand_in):
+    problems = [make_inputs("cpu") for _ in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda inputs: [fa3.forward(*inputs) for _ in range(50)], problems))
+    launched = [tuple(launch.params[f"{name}.address"] for name in "qkv") for launch in stand_in.launches]
+    assert sorted(launched) == sorted([tuple(x.data_ptr() for x in inputs) for inputs in problems] * 50)
+
+
+def test_an_output_that_meets_an_input_goes_through_a_temporary(stand_in):
+    q, k, v = make_inputs("cpu")
+    apart = torch.empty_like(q)
+    for out in (apart, q, apart):
+        assert fa3.forward(q, k, v, out=out) is out
+    written = [launch.params["out.address"] for launch in stand_in.launches]
+    assert written[0] == written[2] == apart.data_ptr() and written[1] != q.data_ptr()
+
+
+def test_a_driver_error_is_raised(stand_in, monkeypatch):
+    monkeypatch.setitem(vars(driver.cuda), "cuLaunchKernelEx", lambda *_: 701)
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+        fa3.forward(*make_inputs("cpu"))

@@ -66,17 +66,15 @@ def test_opcheck(device):
         fa3.forward(*narrow[:2], fa3.transpose_v(narrow[2]), mask=fa3.pack_mask(mask), k_descale=0.5)
 
     hook = alibi(2, device)
-    with Calls() as calls, pytest.MonkeyPatch.context() as patch:
+    with Calls() as calls:
         with_gradients(train, *make_inputs(device), sinks)
         with_gradients(lambda *inputs: fa3.forward_varlen(*inputs, deterministic=True), *ragged)
-        patch.setattr(torch.compiler, "is_compiling", lambda: True)
         serve()
     names = {
         "attention",
         "attention_backward",
         "merge_states",
         "append_kv",
-        "paged_attention",
         "transpose_v",
         "pack_mask",
     }

@@ -2,14 +2,27 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import fa3
-from fa3._score_mod.cpp import write_hook
-from fa3._score_mod.steps import OPERATIONS
-from fa3._score_mod.trace import trace
-from support import BF16, FP16, all_paths, both_widths, check, make_inputs, make_ragged
+from fa3._hooks.cpp import write_hook
+from fa3._hooks.steps import OPERATIONS
+from gradients import check_gradients
+from support import (
+    BF16,
+    FP16,
+    TOLERANCE,
+    all_paths,
+    both_widths,
+    check,
+    error,
+    hook_steps,
+    make_inputs,
+    make_ragged,
+    reference,
+)
 
 pytestmark = pytest.mark.usefixtures("whole_tiles")
 
@@ -94,8 +107,65 @@ def test_operations_mean_what_they_do_in_pytorch(device, hook):
     check(*make_inputs(device, FP16, dim=64), score_mod=hook)
 
 
+def augmented(s, b, h, q, k):
+    t = s
+    t *= 2
+    return s + t
+
+
+def through_aliases(s, b, h, q, k):
+    same, copy, d = s.float(), s * 1, q - k
+    same.sub_(1).mul_(0.5)
+    d //= 16
+    d += (h + 1).long()
+    copy += d.to(copy.dtype) / 8
+    return s + copy + torch.finfo(copy.dtype).eps
+
+
+@pytest.mark.parametrize("hook", [augmented, through_aliases])
+@pytest.mark.parametrize("route", ["inference", "training", "compiled"])
+def test_in_place_operations_mean_what_they_do_in_pytorch(device, hook, route):
+    def attend(*inputs):
+        return fa3.forward(*inputs, score_mod=hook)
+
+    def on_whole_tensors(score, *indices):
+        return hook(score.float(), *(index.int().expand(score.shape).clone() for index in indices))
+
+    inputs = [x.requires_grad_(route == "training") for x in make_inputs(device, FP16, dim=64)]
+    torch.compiler.reset()
+    out = (torch.compile(attend, fullgraph=True, backend="aot_eager") if route == "compiled" else attend)(*inputs)
+    assert error(out, reference(*inputs, score_mod=on_whole_tensors)[0]) < TOLERANCE[FP16]
+
+
+def changing(gain, offset):
+    return lambda s, b, h, q, k: s * gain + (q + offset - k).abs().clamp(max=64) / -16
+
+
+def test_numbers_that_change_become_parameters(stand_in):
+    inputs = make_inputs("cpu")
+    for step in range(50):
+        fa3.forward(*inputs, score_mod=changing(0.5 + step / 8, step))
+    assert len({program.source for program in stand_in.programs}) == 2
+    numbers = {name: value for name, value in stand_in.launches[-1].params.items() if name.startswith("number")}
+    assert numbers == {"number0": 0.5 + 49 / 8, "number1": 49}
+
+
+def test_changing_numbers_give_the_right_results_and_gradients(device):
+    for gain, offset in ((0.5, 3), (0.75, -20), (-1.0, 7), (0.5, 3)):
+        inputs = make_inputs(device, FP16, dim=64)
+        check(*inputs, score_mod=changing(gain, offset))
+        check_gradients(*inputs, score_mod=changing(gain, offset), tolerance=0.002)
+
+
+def test_a_scalar_on_the_host_is_read_in_each_call(device):
+    inputs, gain = make_inputs(device), torch.tensor(0.5)
+    for value in (0.5, 2.0):
+        gain.fill_(value)
+        check(*inputs, score_mod=lambda s, b, h, q, k: s * gain + np.float32(0.25) * h)
+
+
 def test_every_operation_is_tested():
-    assert {step.op for hook in HOOKS for step in trace(hook, torch.device("cpu")).steps} >= set(OPERATIONS)
+    assert {step.op for hook in HOOKS for step in hook_steps(hook)} >= set(OPERATIONS)
 
 
 def test_captured_tensors_of_every_kind(device):
@@ -128,7 +198,7 @@ def test_hiding_keys_with_the_lowest_float(device):
 
 def test_indices_may_come_one_at_a_time():
     hooks = (lambda s, b, h, q, k: TABLE[h][k], lambda s, b, h, q, k: TABLE[h, k])
-    assert len({trace(hook, TABLE.device).steps for hook in hooks}) == 1
+    assert len({hook_steps(hook) for hook in hooks}) == 1
 
 
 def test_an_index_out_of_range_reads_the_last_element(device):
@@ -149,7 +219,7 @@ def test_new_values_and_new_tensors_are_used_and_compile_nothing(device):
         for _ in range(2):
             bias.normal_()
             check(*inputs, score_mod=hook)
-            sources.add(write_hook(trace(hook, bias.device).steps))
+            sources.add(write_hook(hook_steps(hook)))
     assert len(sources) == 1
 
 
@@ -167,7 +237,8 @@ TABLE = torch.zeros(4, 8)
 REFUSED = [
     (lambda s, b, h, q, k: torch.lgamma(s), NotImplementedError, "uses `lgamma`.*It supports.*tanh"),
     (lambda s, b, h, q, k: s.softmax(-1), NotImplementedError, "uses `softmax`"),
-    (lambda s, b, h, q, k: s.add_(1), NotImplementedError, "uses `add_`"),
+    (lambda s, b, h, q, k: q.add_(s), NotImplementedError, "`add_` to put a torch.float32 in a torch.int32"),
+    (lambda s, b, h, q, k: TABLE[0, 0].add_(s), NotImplementedError, "`add_` to change a captured tensor"),
     (lambda s, b, h, q, k: torch.add(s, q, alpha=2), NotImplementedError, "`add` with 2 arguments and `alpha`"),
     (lambda s, b, h, q, k: s.max(0), NotImplementedError, "`max` with 2 arguments"),
     (lambda s, b, h, q, k: s * s.shape[0], NotImplementedError, r"uses `\.shape`"),

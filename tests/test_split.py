@@ -6,25 +6,25 @@ import pytest
 import torch
 
 import fa3
-from fa3._choice import Modes, choose
-from fa3._options import Options
-from fa3._validate import check_inputs
 from support import BF16, FP8, all_head_dims, all_paths, both_masks, check, full, make_inputs, make_ragged
 
 few_or_many = pytest.mark.parametrize("queries", [2, 150])
 
 
-def choice_for(queries, keys, batch=1, heads=32, kv_heads=8):
-    q, k = (torch.empty((), dtype=BF16).expand(batch, *sizes, 128) for sizes in ((queries, heads), (keys, kv_heads)))
-    return choose(check_inputs(q, k, k), Options(causal=True), Modes(), 132)
+def test_only_what_would_leave_the_gpu_idle_is_split(stand_in):
+    def choice(queries, keys, batch=1, heads=32, kv_heads=8):
+        shapes = ((batch, queries, heads, 128), (batch, keys, kv_heads, 128))
+        q, k = (torch.empty(128, dtype=BF16).expand(shape) for shape in shapes)
+        stand_in.launches.clear()
+        fa3.forward(q, k, k, causal=True)
+        first = stand_in.launches[0]
+        return "decoding" in first.program.title, first.params["most_parts"]
 
-
-def test_only_what_would_leave_the_gpu_idle_is_split():
-    assert choice_for(4, 8192).decode[1].most_parts > 1 and choice_for(1, 100).decode[1].most_parts == 1
-    assert choice_for(32, 32768).forward[1].most_parts == 16
-    assert choice_for(4096, 4096, heads=4, kv_heads=4).forward[1].most_parts == 2
+    assert choice(4, 8192) == (True, 2**30) and choice(1, 100) == (True, 1)
+    assert choice(32, 32768) == (False, 16)
+    assert choice(4096, 4096, heads=4, kv_heads=4) == (False, 2)
     for sizes in ((8192, 8192), (256, 256), (128, 32768, 16)):
-        assert not choice_for(*sizes).forward[0].features.split
+        assert choice(*sizes) == (False, 1)
 
 
 @all_paths

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fa3._kernels.schedule import Schedule, make_schedule
+from fa3._attention.kernels.schedule import Schedule, make_schedule
 from support import ROOT
 
 Visit = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint32)

@@ -27,7 +27,7 @@ class NoKernel:
 def served(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr("fa3.integrations.torch._DISPATCH_KEY", "CPU")
-        monkeypatch.setattr("fa3.integrations._aten._runs_on", lambda _: True)
+        monkeypatch.setattr("fa3.integrations._aten.is_hopper", lambda _: True)
         monkeypatch.setattr("torch.library.get_kernel", lambda *_: NoKernel())
     yield device
     deactivate()

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 import fa3
-from fa3._checks import check_device
+from fa3._base.checks import check_device
 from support import BF16, FP8, FP16, check, make_inputs
 
 

@@ -46,8 +46,8 @@ class VisitOrder {
     int const query = query_of(left - 1), head = head_of(left - 1);
     auto const mask = Traits::QueryMask::transposed(place.sequence, params);
     int const last_key = place.key + Traits::kKeys - 1;
-    bool const partial = last_key >= place.sequence.keys || mask.cuts_block(query, place.key, last_key) ||
-                         (Traits::kMasked && hidden & 1);
+    bool const partial = last_key >= place.sequence.keys || query < mask.key_begin(last_key) ||
+                         query + Traits::kQueries > mask.key_end(place.key) || (Traits::kMasked && hidden & 1);
     uint32_t const first_block = Traits::kRagged ? first_unit(place.sequence.q_start, place.batch, Traits::kQueries)
                                                  : place.batch * params.sequence_blocks;
     uint32_t const block = Scratch<Traits, Params>{params}.block(head, first_block + query / Traits::kQueries);

@@ -90,7 +90,8 @@ class DecodeWarp {
       }
     }
     auto const mask = mask_of<Traits>(tile, params);
-    if (!Traits::kMasked && !mask.cuts_block(key, 0, tile.sequence.queries - 1)) return;
+    bool const whole = mask.key_begin(tile.sequence.queries - 1) <= key && key + Traits::kKeys <= mask.key_end(0);
+    if (whole && !Traits::kMasked) return;
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) mask.apply(scores, r, row(r).token, key, hidden[r]);
   }

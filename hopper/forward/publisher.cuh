@@ -86,7 +86,8 @@ class Publisher {
       RowPlace const first{place_in<Traits>(tile(), params, 0).token, tile().head};
       RowPlace const last{place_in<Traits>(tile(), params, Traits::kRows - 1).token,
                           int(tile().head + rows_per_token<Traits::kPacked>(params.packing) - 1)};
-      bool const at_edge = mask_of<Traits>(tile(), params).cuts_block(key, first.token, last.token);
+      auto const mask = mask_of<Traits>(tile(), params);
+      bool const at_edge = key < mask.key_begin(last.token) || key + Traits::kKeys > mask.key_end(first.token);
       uint32_t const summary = key >= key_of<Traits>(tile(), 0) ? user.summary(tile().batch, first, last, key) : 0;
       bool const partial = at_edge || (summary & user.kSomeHidden) || tile().scale.template needs_sign<Traits>();
       visit({first_key, __ballot_sync(kAllLanes, summary & user.kSomeVisible), __ballot_sync(kAllLanes, partial)});

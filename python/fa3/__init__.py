@@ -1,13 +1,14 @@
 """Attention kernels for NVIDIA Hopper GPUs. Importing the package does not touch CUDA."""
 
 from . import compat, distributed, integrations, sampling
-from ._forward import forward, forward_varlen
-from ._merge import merge_states
-from ._packed_mask import PackedMask, pack_mask
-from ._precompile import precompile
-from ._segment_gemm import segment_gemm
-from ._serving import append_kv, forward_paged
-from ._transposed_v import TransposedV, transpose_v
+from ._attention.api import forward, forward_paged, forward_varlen
+from ._operations.append import append_kv
+from ._operations.merge import merge_states
+from ._operations.pack_mask import PackedMask, pack_mask
+from ._operations.segment_gemm import segment_gemm
+from ._operations.transpose import TransposedV, transpose_v
+from ._tools import flops as _flops  # noqa: F401 (it registers the formulas)
+from ._tools.precompile import precompile
 
 __all__ = [
     "PackedMask",

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from ._doctor import run_doctor
+from ._base.dtypes import DTYPE_NAMES, FP8_STORAGE, STORAGE_NAMES
 from ._jit import cache
-from ._kernels.common import DTYPE_NAMES, FP8_STORAGE, STORAGE_NAMES
-from ._precompile import FEATURES, precompile
+from ._tools.doctor import run_doctor
+from ._tools.precompile import FEATURES, precompile
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _CACHE_DTYPES = {STORAGE_NAMES[dtype]: dtype for dtype in FP8_STORAGE}

@@ -1,9 +1,10 @@
-"""The disk cache of cubins. It takes no locks: an entry is one checksummed file, published by an atomic rename."""
+"""The disk cache of cubins. Processes share it without locks: an entry is one checksummed file, renamed into place."""
 
 import contextlib
 import hashlib
 import os
 import sys
+import threading
 import uuid
 import warnings
 from pathlib import Path
@@ -13,11 +14,20 @@ from .program import Program
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
+# Threads that need the same kernel wait for the first to compile it. A forked child must not inherit a held lock.
+_compiling: dict[bytes, threading.Lock] = {}
+os.register_at_fork(after_in_child=_compiling.clear)
+
 
 def folder() -> Path:
-    if chosen := os.environ.get("FA3_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fa3")
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fa3")
+    return Path(os.path.expanduser(os.environ.get("FA3_CACHE_DIR") or default))
+
+
+def announce(line: str) -> None:
+    """A daemon's stderr may be closed, or None."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"{line}\n")
 
 
 def entry_path(program: Program) -> Path:
@@ -50,17 +60,21 @@ def write(program: Program, cubin: bytes) -> None:
 
 
 def cubin(program: Program) -> bytes:
-    if (cached := read(program)) is not None:
-        return cached
-    print(f"fa3: compiling {program.title} on first use (a few seconds), to be kept in {folder()}", file=sys.stderr)
+    with _compiling.setdefault(program.digest, threading.Lock()):
+        return read(program) or _compile(program)
+
+
+def _compile(program: Program) -> bytes:
+    announce(f"fa3: compiling {program.title} on first use (a few seconds), to be kept in {folder()}")
     compiled = compiler.compile_source(program.source).cubin
     try:
         write(program, compiled)
     except OSError as error:
-        warnings.warn(
-            f"fa3 cannot write its kernel cache in {folder()} ({error.strerror}), so every process compiles again. "
-            "Set FA3_CACHE_DIR to a writable folder.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        with contextlib.suppress(ValueError):  # from a closed stderr
+            warnings.warn(
+                f"fa3 cannot write its kernel cache in {folder()} ({error.strerror}), so every process compiles again. "
+                "Set FA3_CACHE_DIR to a writable folder.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
     return compiled

@@ -1,112 +1,127 @@
-"""Loads programs on a GPU and launches them on PyTorch's current stream."""
+"""Launches kernels whose parameters were filled in beforehand, with placeholders for the addresses.
+
+A loaded stage is never changed, so threads share it. Each launch copies it into memory of the thread's own, and patches
+the addresses there.
+"""
 
 import ctypes
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import torch
-from cuda.bindings import driver
+from . import kernel
+from .driver import check, cuda
+from .kernel import Launch, LaunchConfig
+from .tensor_map import Encoding, TensorMap, encode
 
-from . import cache
-from .program import ENTRY_POINT, Program
-from .status import checked
-
-_PARAMS_ALIGNMENT = 64  # a tensor map's
-
-
-@functools.cache
-def _primary_context(device: int) -> Any:
-    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))
+_OFFSET_BITS = 48
+# A stage's image has the configs of its launches, and then their parameters.
+_MOST_LAUNCHES, _CONFIG_BYTES, _MOST_PARAMS_BYTES = 4, 64, 4096
+_PARAMS_START, _MAP_BYTES = _MOST_LAUNCHES * _CONFIG_BYTES, ctypes.sizeof(TensorMap)
+_STREAM = -1  # its place among the addresses
 
 
-@contextmanager
-def on_device(device: int) -> Iterator[None]:
-    """Driver calls need the device's context, which a new thread, or one working on another GPU, does not have."""
-    checked(driver.cuCtxPushCurrent(_primary_context(device)))
-    try:
-        yield
-    finally:
-        driver.cuCtxPopCurrent()
+def placeholder(number: int) -> int:
+    """Stands for the address that a launch is given in this place. Offsets can be added to it."""
+    return (number + 1) << _OFFSET_BITS
 
 
-@functools.cache
-def _load(program: Program, device: int) -> Any:
-    cubin = cache.cubin(program)
-    with on_device(device):
-        function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), ENTRY_POINT.encode()))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, program.shared_bytes))
-    return function
+def read_placeholder(address: int) -> tuple[int, int]:
+    """Its number and its offset."""
+    return (address >> _OFFSET_BITS) - 1, address & ((1 << _OFFSET_BITS) - 1)
 
 
-@functools.cache
-def _attributes(cluster_size: int) -> list[Any]:
-    # Every kernel waits for its predecessor itself, so its launch and its prologue can overlap that one's end.
-    overlap = driver.CUlaunchAttribute()
-    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    cluster = driver.CUlaunchAttribute()
-    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    cluster.value.clusterDim.x = cluster_size
-    cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
-    return [overlap, cluster] if cluster_size > 1 else [overlap]
+class Stage(NamedTuple):
+    """Launches that read the same parameters, or the start of them. Making one needs no driver."""
+
+    params: Any  # a ctypes structure, whose pointers are null or placeholders
+    launches: tuple[Launch, ...]
+    tensor_maps: dict[str, tuple[Encoding, int]]  # by field: what it describes, and that tensor's placeholder
 
 
-def _configure(program: Program, blocks: int, cluster_size: int) -> Any:
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, program.threads, program.shared_bytes
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.attrs = _attributes(cluster_size)
-    config.numAttrs = len(_attributes(cluster_size))
-    return config
+class LoadedStage(NamedTuple):
+    image: bytes
+    pointers: tuple[tuple[int, int, int], ...]  # a 64-bit word of the image, an address's number, and an offset
+    tensor_maps: tuple[tuple[int, int, int], ...]  # likewise, for 128 bytes of the image
+    kernels: tuple[ctypes.c_void_p, ...]
+    params_type: Any
+
+    def refilled(self, fill: Callable[..., None], *arguments: Any) -> "LoadedStage":
+        """A copy whose parameters `fill(params, *arguments)` has changed. Its pointers and maps stay as they are."""
+        image = bytearray(self.image)
+        fill(self.params_type.from_buffer(image, _PARAMS_START), *arguments)
+        return LoadedStage(bytes(image), *self[1:])
 
 
-@functools.cache
-def multiprocessors(device: int) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+def _pointer_offsets(kind: Any, start: int) -> Iterator[int]:
+    if kind is ctypes.c_void_p:
+        yield start
+    elif issubclass(kind, ctypes.Structure):
+        for name, member, *_ in kind._fields_:
+            yield from _pointer_offsets(member, start + getattr(kind, name).offset)
+    elif issubclass(kind, ctypes.Array) and kind is not TensorMap:
+        for index in range(kind._length_):
+            yield from _pointer_offsets(kind._type_, start + index * ctypes.sizeof(kind._type_))
 
 
-@functools.cache
-def resident_clusters(program: Program, device: int, cluster_size: int) -> int:
-    """How many clusters run at once, for a program that fills a multiprocessor with one block."""
-    if cluster_size == 1:
-        return multiprocessors(device)
-    function, config = _load(program, device), _configure(program, cluster_size, cluster_size)
-    with on_device(device):
-        return int(checked(driver.cuOccupancyMaxActiveClusters(function, config)))
+@functools.lru_cache(maxsize=256)
+def _pointer_words(params_type: Any) -> tuple[int, ...]:
+    return tuple(offset // 8 for offset in _pointer_offsets(params_type, _PARAMS_START))
 
 
-class Launch:
-    """A kernel with its grid and its parameters. Set `params`, then call it; one thread at a time."""
+def load_stage(stage: Stage, device: int) -> LoadedStage:
+    """Compiles what the cache lacks. The thread must have a context."""
+    params, launches, _ = stage
+    assert len(launches) <= _MOST_LAUNCHES
+    maps = []
+    for name, (encoding, address) in stage.tensor_maps.items():
+        setattr(params, name, encode(encoding))
+        maps.append(((_PARAMS_START + getattr(type(params), name).offset) // _MAP_BYTES, *read_placeholder(address)))
+    configs = b"".join(bytes(kernel.configure(each)).ljust(_CONFIG_BYTES, b"\0") for each in launches)
+    image = configs.ljust(_PARAMS_START, b"\0") + bytes(params)
+    words = memoryview(image).cast("Q")
+    pointers = [(word, *read_placeholder(words[word])) for word in _pointer_words(type(params)) if words[word]]
+    pointers += [((nth * _CONFIG_BYTES + LaunchConfig.stream.offset) // 8, _STREAM, 0) for nth in range(len(launches))]
+    kernels = tuple(kernel.load(each.program, device) for each in launches)
+    return LoadedStage(image, tuple(pointers), tuple(maps), kernels, type(params))
 
-    def __init__(self, program: Program, device: int, blocks: int, cluster_size: int = 1) -> None:
-        self._function = _load(program, device)
-        self._config = _configure(program, blocks, cluster_size)
-        self._device, self._context, self._stream = device, int(_primary_context(device)), 0
-        # Room to align the start, and for the padding that C++ adds at the end.
-        storage = ctypes.create_string_buffer(ctypes.sizeof(program.params) + 2 * _PARAMS_ALIGNMENT)
-        self.params: Any = program.params.from_buffer(storage, -ctypes.addressof(storage) % _PARAMS_ALIGNMENT)
-        self._arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self.params))
-        self._arguments_address = ctypes.addressof(self._arguments)
-        self.tensor_maps: list[tuple[int, Any]] = []
 
-    def companion(self, program: Program, blocks: int) -> "Launch":
-        """A launch that reads this one's parameters, or the start of them."""
-        other = Launch(program, self._device, blocks)
-        other.params, other._arguments[0] = self.params, ctypes.addressof(self.params)
-        return other
+class _ThreadMemory(threading.local):
+    """Where a thread patches a stage's image, with ready-made pointers into it."""
 
-    def __call__(self, *addresses: int) -> None:
-        """Takes the addresses that `tensor_maps` index."""
-        if int(driver.cuCtxGetCurrent()[1]) != self._context:
-            with on_device(self._device):
-                return self(*addresses)
-        for index, handle in self.tensor_maps:
-            if (result := driver.cuTensorMapReplaceAddress(handle, addresses[index]))[0]:
-                checked(result)
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-        checked(driver.cuLaunchKernelEx(self._config, self._function, self._arguments_address, 0))
+    def __init__(self) -> None:
+        size = _PARAMS_START + _MOST_PARAMS_BYTES
+        storage = ctypes.create_string_buffer(size + _MAP_BYTES)
+        skipped = -ctypes.addressof(storage) % _MAP_BYTES  # which aligns the tensor maps
+        start, image = ctypes.addressof(storage) + skipped, memoryview(storage).cast("B")[skipped : skipped + size]
+        configs, maps = (
+            [ctypes.c_void_p(start + offset) for offset in range(0, end, step)]
+            for end, step in ((_PARAMS_START, _CONFIG_BYTES), (size, _MAP_BYTES))
+        )
+        self.views = image, image.cast("Q"), configs, maps, (ctypes.c_void_p * 1)(start + _PARAMS_START)
+        self.device = (ctypes.c_int * 1)()
+
+
+_memory = _ThreadMemory()
+
+
+def has_context(device: int) -> bool:
+    """Whether the thread has any context of this GPU. A green one must be kept, or its streams lose their order."""
+    found = _memory.device
+    return not cuda.cuCtxGetDevice(found) and found[0] == device
+
+
+def launch(stages: Sequence[LoadedStage], addresses: Sequence[int]) -> None:
+    """`addresses` are those that the placeholders number, and last the stream."""
+    own_image, words, configs, maps, arguments = _memory.views
+    for image, pointers, tensor_maps, kernels, _ in stages:
+        own_image[: len(image)] = image
+        for word, number, offset in pointers:
+            words[word] = addresses[number] + offset
+        for index, number, offset in tensor_maps:
+            if status := cuda.cuTensorMapReplaceAddress(maps[index], ctypes.c_void_p(addresses[number] + offset)):
+                check(status)
+        for index, function in enumerate(kernels):
+            if status := cuda.cuLaunchKernelEx(configs[index], function, arguments, None):
+                check(status)

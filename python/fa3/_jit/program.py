@@ -1,6 +1,8 @@
 """Writes the C++ that turns a header's kernel template into one kernel."""
 
 import ctypes
+import functools
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +30,11 @@ class Program:
     params: type[ctypes.Structure]
     threads: int
     shared_bytes: int
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Stands for the source where keeping that would waste memory."""
+        return hashlib.sha256(self.source.encode()).digest()
 
 
 def _member(field: str, kind: Any) -> tuple[str, type]:

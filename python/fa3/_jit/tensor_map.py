@@ -1,83 +1,73 @@
-"""TMA descriptors for (batch, head, row, column) views."""
+"""TMA descriptors (tensor maps) for (batch, head, row, column) views."""
 
 import ctypes
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cuda.bindings import driver
-
-from .status import checked
+from .driver import check, cuda
 
 TensorMap = ctypes.c_uint8 * 128
 ALIGNMENT = 16  # of a tensor's address and of its strides, in bytes
 _RAGGED_EXTENT, _RAGGED_REWIND = 2**30, 2**26  # see RaggedOrigin in csrc/cutlass_kernels/tma.cuh
+_SOME_ADDRESS = ctypes.c_void_p(1 << 20)  # each launch replaces it
 
-
-class View(NamedTuple):
-    """Columns are contiguous, and the other strides count elements."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    element_bytes: int
-
-    @property
-    def byte_strides(self) -> list[int]:
-        """The stride of a dimension of size 1 is never used, so it may be anything."""
-        outer = zip(self.shape[:-1], self.strides[:-1], strict=True)
-        return [stride * self.element_bytes if size > 1 else ALIGNMENT for size, stride in outer]
-
-    @property
-    def addressable(self) -> bool:
-        return self.strides[-1] == 1 and all(stride % ALIGNMENT == 0 for stride in self.byte_strides)
-
+# The driver's codes.
+_DATA_TYPES, _SWIZZLES = {1: 0, 2: 1}, {64: 2, 128: 3}  # by bytes
+_NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 Box = tuple[int, int, int]  # heads, rows and columns of a SharedTile
 
 
-def encode(view: View, box: Box, ragged_axis: int | None = None) -> ctypes.Array[ctypes.c_uint8]:
-    """A descriptor of one swizzled panel of the tile, with a placeholder for the address.
+class Encoding(NamedTuple):
+    """Columns are contiguous, and `byte_strides` are those of the other axes."""
 
-    A batch of one may have sequences end to end along `ragged_axis`, to be clipped at any of their ends. That axis
-    becomes very long, and a copy takes its far end. One more axis adds the sequence's end (along columns, in units of
-    16 bytes), and another takes the long axis off again by wrapping around the address space.
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    element_bytes: int
+    box: Box
+
+
+def describe(
+    shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int, box: Box, ragged_axis: int | None = None
+) -> Encoding:
+    """A map that copies one swizzled panel of the tile at a time.
+
+    A batch of one may have sequences end to end along `ragged_axis`. TMA clips only at a tensor's edge, so to clip at a
+    sequence's end that axis is made very long, and copies address its far end. A further axis moves that end to the
+    sequence's (along columns, in units of 16 bytes), and another cancels the long axis by wrapping around the address
+    space.
     """
-    shape, strides = list(view.shape), view.byte_strides
+    sizes = list(shape)
+    # The stride of an axis of size 1 is never used, but must be valid.
+    steps = [strides[axis] * element_bytes if shape[axis] > 1 else ALIGNMENT for axis in range(3)]
     if ragged_axis is not None:
-        step = (*strides, view.element_bytes)[ragged_axis]
-        shape[ragged_axis] = _RAGGED_EXTENT
-        shape[:1] = _RAGGED_REWIND + 1, _RAGGED_EXTENT + 1
-        strides[:1] = (2**64 - _RAGGED_EXTENT * step) // _RAGGED_REWIND, ALIGNMENT if ragged_axis == 3 else step
-    return _encode(tuple(shape), tuple(strides), view.element_bytes, box)
+        step = (*steps, element_bytes)[ragged_axis]
+        sizes[ragged_axis] = _RAGGED_EXTENT
+        sizes[:1] = _RAGGED_REWIND + 1, _RAGGED_EXTENT + 1
+        steps[:1] = (2**64 - _RAGGED_EXTENT * step) // _RAGGED_REWIND, ALIGNMENT if ragged_axis == 3 else step
+    return Encoding(tuple(sizes), tuple(steps), element_bytes, box)
 
 
 @functools.lru_cache(maxsize=1024)
-def _encode(
-    shape: tuple[int, ...], byte_strides: tuple[int, ...], element_bytes: int, box: Box
-) -> ctypes.Array[ctypes.c_uint8]:
-    tile_heads, tile_rows, tile_columns = box
+def encode(encoding: Encoding) -> ctypes.Array[ctypes.c_uint8]:
+    shape, byte_strides, element_bytes, (tile_heads, tile_rows, tile_columns) = encoding
     panel_bytes = 128 if tile_columns * element_bytes % 128 == 0 else 64
-    types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
-    encoded = checked(
-        driver.cuTensorMapEncodeTiled(
-            types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if element_bytes == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    storage = ctypes.create_string_buffer(2 * ctypes.sizeof(TensorMap))
+    result = TensorMap.from_buffer(storage, -ctypes.addressof(storage) % ctypes.sizeof(TensorMap))
+    check(
+        cuda.cuTensorMapEncodeTiled(
+            result,
+            _DATA_TYPES[element_bytes],
             len(shape),
-            1 << 20,
-            [driver.cuuint64_t(size) for size in reversed(shape)],
-            [driver.cuuint64_t(stride) for stride in reversed(byte_strides)],
-            [
-                driver.cuuint32_t(size)
-                for size in (panel_bytes // element_bytes, tile_rows, tile_heads, 1, 1)[: len(shape)]
-            ],
-            [driver.cuuint32_t(1)] * len(shape),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzles.CU_TENSOR_MAP_SWIZZLE_128B if panel_bytes == 128 else swizzles.CU_TENSOR_MAP_SWIZZLE_64B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            _SOME_ADDRESS,
+            (ctypes.c_uint64 * 5)(*shape[::-1]),
+            (ctypes.c_uint64 * 4)(*byte_strides[::-1]),
+            (ctypes.c_uint32 * 5)(panel_bytes // element_bytes, tile_rows, tile_heads, 1, 1),
+            (ctypes.c_uint32 * 5)(1, 1, 1, 1, 1),
+            _NO_INTERLEAVE,
+            _SWIZZLES[panel_bytes],
+            _PROMOTE_128_BYTES,
+            _FILL_WITH_ZEROS,
         )
     )
-    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
-
-
-def handle(storage: ctypes.Array[ctypes.c_uint8]) -> Any:
-    """Lets the driver point a descriptor inside a parameter block at another tensor of the same layout."""
-    return driver.CUtensorMap(_ptr=ctypes.addressof(storage))
+    return result

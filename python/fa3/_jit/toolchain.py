@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from cuda import bindings
 from cuda.bindings import nvrtc
 
 
@@ -20,7 +21,9 @@ def nvrtc_version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except (RuntimeError, OSError) as error:
-        wanted = "nvidia-cuda-nvrtc-cu12" if "libnvrtc.so.12" in str(error) else "'nvidia-cuda-nvrtc>=13,<14'"
+        # The bindings load only the NVRTC of their own major version.
+        major = int(bindings.__version__.partition(".")[0])
+        wanted = "nvidia-cuda-nvrtc-cu12" if major == 12 else f"'nvidia-cuda-nvrtc>={major},<{major + 1}'"
         raise ToolchainError(f"fa3 cannot load NVRTC ({error}). Run: pip install {wanted}") from error
     if (major, minor) < (12, 8):
         raise ToolchainError(
@@ -43,11 +46,12 @@ def _first_holding(header: str, folders: Iterable[Path], what: str, package: str
 
 
 def _cuda_folders(cuda_12_component: str) -> list[Path]:
-    """Wheels first, then a toolkit. The headers must be of NVRTC's major version."""
+    """Wheels first, then a toolkit. The headers must be of NVRTC's major version, which cuda.pathfinder ignores."""
     major = nvrtc_version()[0]
     wheel = cuda_12_component if major == 12 else f"cu{major}"
     folders = [folder / wheel / "include" for folder in _package_folders("nvidia")]
-    for home in filter(None, (os.environ.get("CUDA_HOME"), f"/usr/local/cuda-{major}", "/usr/local/cuda")):
+    homes = (os.path.expanduser(os.environ.get("CUDA_HOME", "")), f"/usr/local/cuda-{major}", "/usr/local/cuda")
+    for home in filter(None, homes):
         if _define(Path(home, "include", "cuda_runtime_api.h"), "CUDART_VERSION") // 1000 == major:
             folders.append(Path(home, "include"))
     return folders

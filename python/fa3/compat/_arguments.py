@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from .._checks import MAX_LENGTH, check_same_device, check_tensor, is_integer, reads_values
-from .._options import NO_WINDOW, check_window_type
+from .._attention.policies.visibility import check_window_type
+from .._base.checks import check_same_device, check_tensor, is_integer, reads_values
+from .._base.sizes import MAX_LENGTH
+from .._base.torch_private import is_intercepted
 
 
 def shared_options(
@@ -14,11 +16,10 @@ def shared_options(
     if qv is not None:
         raise NotImplementedError("qv is given, but fa3 has no second query term; only None is accepted")
     check_window_type(window_size)
-    window = (max(window_size[0], -1), max(window_size[1], -1))
     return {
         "softmax_scale": softmax_scale,
         "causal": as_flag(causal),
-        "window_size": NO_WINDOW if window == NO_WINDOW else window,
+        "window_size": (max(window_size[0], -1), max(window_size[1], -1)),
         "softcap": softcap,
         "q_descale": descales[0],
         "k_descale": descales[1],
@@ -45,7 +46,7 @@ def check_chunk(chunk: Any) -> int:
 
 
 def checks_values(tensor: torch.Tensor) -> bool:
-    return not torch.compiler.is_compiling() and reads_values(tensor)
+    return not is_intercepted() and reads_values(tensor)
 
 
 def check_per_sequence(name: str, values: Any, batch: int, device: torch.device) -> None:

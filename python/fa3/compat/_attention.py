@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from .._checks import check_same_device, check_shape, check_tensor, check_writable, is_integer
-from .._forward import forward, forward_varlen
-from .._merge import merge_states
-from .._ragged import check_longest, check_offset_pair, check_offset_values
-from .._validate import Descale
+from .._attention.api import forward, forward_varlen
+from .._base.checks import check_rank, check_same_device, check_tensor, check_writable, is_integer
+from .._base.descales import Descale
+from .._base.offsets import check_longest, check_offset_pair, check_offset_values
+from .._operations.merge import merge_states
 from ._arguments import (
     as_dense,
     as_flag,
@@ -95,9 +95,10 @@ def flash_attn_varlen_func(
         options.update(longest, return_lse=bool(return_attn_probs))
         return forward_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     _check_inputs(q, k, v, ragged=True)
-    check_offset_pair(q, offsets)
+    check_offset_pair(q, *offsets)
     for side, tokens, side_offsets, side_used in zip("qk", (q, k), offsets, used, strict=True):
-        check_longest(f"max_seqlen_{side}", longest[f"max_seqlen_{side}"])
+        if not torch.compiler.is_compiling():  # which may not know it
+            check_longest(f"max_seqlen_{side}", longest[f"max_seqlen_{side}"])
         _check_side(side, tokens, side_offsets, side_used)
         if side_used is None:  # or the bound need not hold for what is left over
             options[f"max_seqlen_{side}"] = None if chunk and side == "q" else longest[f"max_seqlen_{side}"]
@@ -110,7 +111,7 @@ def flash_attn_varlen_func(
 def _check_inputs(*inputs: Any, ragged: bool) -> None:
     for name, tensor in zip("qkv", inputs, strict=True):
         check_tensor(name, tensor, differentiable=True)
-        check_shape(name, tensor.shape, ragged)
+        check_rank(name, tensor.shape, ragged)
 
 
 def _check_side(side: str, tokens: torch.Tensor, offsets: torch.Tensor, used: Any) -> None:
@@ -187,6 +188,6 @@ def flash_attn_combine(
                 f"out is {out.dtype} of shape {tuple(out.shape)}, but must be {dtype} of {tuple(out_partial.shape[1:])}"
             )
         check_same_device("out", out.device, out_partial.device, "out_partial")
-        check_writable("out", out)
+        check_writable("out", out.shape, out.stride())
     merged, lse = merge_states(out_partial, lse_partial.mT)
     return merged.to(dtype) if out is None else out.copy_(merged), lse.mT

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
-from .._checks import check_dtype, check_same_device, check_shape, check_tensor, is_integer
-from .._options import NO_WINDOW
-from .._paged_cache import CACHE_DTYPES, check_cache
-from .._paged_call import PagedCall, check_paged_call
-from .._ragged import check_offset_tensor
-from .._serving import append_kv, forward_paged
-from .._validate import Descale
+from .._attention.api import forward_paged
+from .._attention.call import NO_WINDOW, Call
+from .._attention.run import FORWARD
+from .._base.checks import check_dtype, check_rank, check_same_device, check_shape, check_tensor, is_integer
+from .._base.descales import Descale
+from .._base.offsets import check_offset_tensor
+from .._base.pages import CACHE_DTYPES, check_cache
+from .._operations.append import append_kv
+from .._operations.rotary import ROTARY, RotaryCall
 from ._arguments import (
     as_dense,
     as_length,
@@ -22,7 +24,6 @@ from ._arguments import (
     shared_options,
 )
 from ._repage import Cache, skip_padding, split_into_chunks
-from ._rotary import check_tables, rotate
 
 
 def flash_attn_with_kvcache(
@@ -78,6 +79,8 @@ def flash_attn_with_kvcache(
         rotary_seqlens=rotary_seqlens,
     )
     cache = _find_cache(k_cache, v_cache, page_table, cache_batch_idx, cache_seqlens, batch, q.device)
+    if cache_leftpad is not None or chunk or torch.compiler.is_compiling():  # otherwise attention checks it first
+        check_cache(*cache)
     if cache_leftpad is not None:
         check_per_sequence("cache_leftpad", cache_leftpad, batch, q.device)
         check_range("cache_leftpad", cache_leftpad, cache.lengths)
@@ -88,11 +91,11 @@ def flash_attn_with_kvcache(
         _check_before_appending(q, cache, cu_seqlens_q, options)
         if rotary_cos is not None and rotary_sin is not None:
             starts = cache.lengths if rotary_seqlens is None else rotary_seqlens
-            check_tables(rotary_cos, rotary_sin, q)
             check_per_sequence("rotary_seqlens", starts, batch, q.device)
             rising = bool(causal or chunk) or options["window_size"] != NO_WINDOW
-            q = rotate(q, [rotary_cos, rotary_sin], starts, cu_seqlens_q, rising, bool(rotary_interleaved))
-            k = rotate(k, [rotary_cos, rotary_sin], starts, cu_seqlens_k_new, True, bool(rotary_interleaved))
+            turn = (rotary_cos, rotary_sin, starts)
+            (q,) = ROTARY(RotaryCall(q, *turn, cu_seqlens_q, rising, bool(rotary_interleaved)))
+            (k,) = ROTARY(RotaryCall(k, *turn, cu_seqlens_k_new, True, bool(rotary_interleaved)))
         cache = _append(k, v, cache, cu_seqlens_k_new, options)
     results = _attend(q, cache, cu_seqlens_q, cache_leftpad, chunk, options)
     return (*results, results[1].new_empty(0), results[1].new_empty(0)) if return_softmax_lse else results
@@ -101,7 +104,7 @@ def flash_attn_with_kvcache(
 def _check_tokens(name: str, tokens: Any, offsets_name: str, offsets: Any) -> int:
     """Returns the batch."""
     check_tensor(name, tokens)
-    check_shape(name, tokens.shape, offsets is not None)
+    check_rank(name, tokens.shape, offsets is not None)
     check_dtype(name, tokens.dtype, CACHE_DTYPES)
     if offsets is None:
         return tokens.shape[0]
@@ -153,18 +156,14 @@ def _find_cache(
         if lengths is not None and not 0 <= lengths <= capacity:
             raise ValueError(f"cache_seqlens is {lengths}, but must be from 0 to the cache's {capacity} slots")
         lengths = torch.full((batch,), capacity if lengths is None else lengths, dtype=torch.int32, device=device)
-    check_cache(k_cache, v_cache, table, lengths)
     return Cache(k_cache, v_cache, table, lengths)
 
 
 def _check_before_appending(q: torch.Tensor, cache: Cache, offsets: Any, options: dict[str, Any]) -> None:
     """So that a call that is refused leaves the cache as it was."""
-    if torch.compiler.is_compiling():
-        return
-    masking = (options["causal"], options["window_size"], options["softcap"], None, None, None)
-    descales = (options["q_descale"], options["k_descale"], options["v_descale"])
-    splitting = (options["max_seqlen_q"], options["num_splits"], False)
-    check_paged_call(q, cache, None, PagedCall(offsets, *splitting, masking, options["softmax_scale"], descales, False))
+    if not torch.compiler.is_compiling():
+        pages: dict[str, Any] = {"kind": "paged", "page_table": cache.table, "cache_seqlens": cache.lengths}
+        FORWARD.check_ahead(Call(q, cache.k, cache.v, cu_seqlens_q=offsets, **pages, **options))
 
 
 def _append(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._kernels.common import ceil_div
+from .._base.sizes import ceil_div
 
 
 class Cache(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._checks import reads_values
+from .._base.checks import reads_values
 
 
 def check_group(group: Any) -> Any:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from .._calls import Call, check_call, differentiate_call, run_call
-from .._checks import check_flag, check_tensor, is_integer
-from .._forward import autocast_inputs
-from .._kernels.common import FP8
-from .._merge import merge_states
-from .._options import NO_WINDOW
+from .._attention.call import Call
+from .._attention.gradients import BACKWARD
+from .._attention.run import FORWARD, autocast_inputs
+from .._base.checks import check_flag, check_tensor, is_integer
+from .._base.dtypes import FP8
+from .._base.signature import changed
+from .._operations.merge import merge_states
 from ._group import check_group, check_ranks_agree, pass_on
 
 _ALL = slice(None)
@@ -56,25 +57,27 @@ def ring_attention(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, tensor, differentiable=True)
     check_flag("return_lse", return_lse)
-    call = Call(
-        (causal, NO_WINDOW, softcap, None, None, None), softmax_scale, (None,) * 3, (False, False, deterministic, True)
-    )
-    check_call(q.detach(), k.detach(), v.detach(), None, call)
+    options = {"causal": causal, "softmax_scale": softmax_scale, "softcap": softcap, "deterministic": deterministic}
+    FORWARD.check_ahead(_call(q.detach(), [k.detach(), v.detach()], options))
     if q.dtype == FP8:
         raise TypeError(f"q has dtype {q.dtype}, but ring_attention takes torch.bfloat16 or torch.float16")
     if causal and (q.shape[1] != k.shape[1] or q.shape[1] % 2):
         raise ValueError(f"q has {q.shape[1]} tokens and k {k.shape[1]}, but causal shards must have one even length")
     group = check_group(group)
     check_ranks_agree(group, q, k=(tuple(k.shape), k.dtype), v=tuple(v.shape), causal=causal)
-    out, lse = _RingAttention.apply(q, k, v, group, call)
+    out, lse = _RingAttention.apply(q, k, v, group, options)
     return (out, lse) if return_lse else out
 
 
+def _call(q: torch.Tensor, kv: list[torch.Tensor], options: dict[str, Any]) -> Call:
+    return Call(q, kv[0], kv[1], return_lse=True, **options)
+
+
 def _steps(
-    k: torch.Tensor, v: torch.Tensor, group: Any, call: Call
-) -> Iterator[tuple[slice, slice, list[torch.Tensor], Call]]:
-    """For each rank's K and V in turn: the rows that see them, the keys that those see, those keys, and the call."""
-    shard, half, (causal, *options) = [k, v], k.shape[1] // 2, call.options
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Any, options: dict[str, Any]
+) -> Iterator[tuple[slice, slice, Call]]:
+    """For each rank's K and V in turn: the rows that see them, the keys that those see, and the call on those."""
+    shard, half, causal = [k, v], k.shape[1] // 2, options["causal"]
     for step in range(group.size()):
         arrival = pass_on(shard, group) if step + 1 < group.size() else None
         rows = keys = _ALL
@@ -82,22 +85,24 @@ def _steps(
             rows = slice(half, None)
         elif causal and step > 0:
             keys = slice(half)
-        yield rows, keys, [x[:, keys] for x in shard], call._replace(options=(causal and step == 0, *options))
+        yield rows, keys, _call(q[:, rows], [x[:, keys] for x in shard], options | {"causal": causal and step == 0})
         shard = arrival() if arrival else shard
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Any, call: Call) -> Any:
-        for step, (rows, _, (keys, values), own_call) in enumerate(_steps(k, v, group, call)):
-            part, part_lse = run_call(q[:, rows], keys, values, None, own_call)
+    def forward(
+        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Any, options: dict[str, Any]
+    ) -> Any:
+        for step, (rows, _, call) in enumerate(_steps(q, k, v, group, options)):
+            part, part_lse = FORWARD(call)
             if step == 0:
                 out, lse = part.float(), part_lse
             else:
                 out[:, rows], lse[..., rows] = merge_states([out[:, rows], part.float()], [lse[..., rows], part_lse])
         out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.group, ctx.call = group, call
+        ctx.group, ctx.options = group, options
         return out, lse
 
     @staticmethod
@@ -105,9 +110,9 @@ class _RingAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: torch.Tensor, dlse: torch.Tensor) -> Any:
         q, k, v, out, lse = ctx.saved_tensors
         dq, arrival = torch.zeros_like(q, dtype=torch.float32), None
-        for rows, keys, shard, call in _steps(k, v, ctx.group, ctx.call):
-            tensors = (q[:, rows], *shard, dout[:, rows], out[:, rows])
-            own_dq, *own, _ = differentiate_call(tensors, lse[..., rows], dlse[..., rows], call)
+        for rows, keys, call in _steps(q, k, v, ctx.group, ctx.options):
+            upstream = {"out": out[:, rows], "dout": dout[:, rows], "lse": lse[..., rows], "dlse": dlse[..., rows]}
+            own_dq, *own, _ = BACKWARD(changed(call, **upstream))
             dq[:, rows] += own_dq
             # The sums of dK and dV follow their shard, and one more step brings them home.
             sums = arrival() if arrival else [x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v)]

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from .._checks import check_tensor
-from .._merge import check_fit, merge_states
+from .._base.checks import check_tensor
+from .._operations.merge import check_fit, merge_states
 from ._group import check_group, check_ranks_agree, gather
 
 

@@ -1,88 +1,98 @@
-"""PyTorch's fused attention operators in fa3's terms. Each returns None for a call that it declines.
+"""PyTorch's attention operators in fa3's terms. Each returns None for a call that it declines.
 
 Results have the strides that the operators' meta functions promise, which compiled graphs rely on.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._calls import Call, differentiate_call, run_call
-from .._checks import is_hopper
-from .._kernels.tiles import MAX_HEAD_DIM
-from .._options import NO_WINDOW
+from .._attention.call import NO_WINDOW, Call
+from .._attention.gradients import BACKWARD
+from .._attention.run import FORWARD
+from .._base.checks import is_hopper
+from .._base.dtypes import SIXTEEN_BITS
+from .._base.signature import changed
+from .._base.sizes import MAX_HEAD_DIM
+from .._base.torch_private import is_intercepted
 
 Tensors = tuple[torch.Tensor, ...]
-
-_runs_on = functools.cache(is_hopper)
 
 
 def _accepts(q: torch.Tensor, v: torch.Tensor, dropout: float, *unsupported: Any) -> bool:
     plain = dropout == 0 and all(each is None or each is False for each in unsupported)
-    fits = q.dtype in (torch.bfloat16, torch.float16) and max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_DIM
-    return plain and fits and _runs_on(q.device)
+    return plain and q.dtype in SIXTEEN_BITS and max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_DIM and is_hopper(q.device)
 
 
-def _call(causal: bool, window: tuple[int, int], scale: float | None, *ragged: Any) -> Call:
-    options = (causal, NO_WINDOW if window == NO_WINDOW else window, 0.0, None, None, None)
-    return Call(options, scale, (None, None, None), (False, False, False, True), *ragged)
+def whole_sdpa(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor | None:
+    """Takes eager calls that need no gradient before PyTorch chooses a back end, which halves their host time.
+
+    The others go on to the operators below, so that autograd and compiled graphs are as they are without fa3.
+    """
+    if not type(q) is type(k) is type(v) is torch.Tensor or is_intercepted() or dropout:
+        return None
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+        return None
+    q_shape, k_shape = q.shape, k.shape
+    if not len(q_shape) == len(k_shape) == 4 or not (enable_gqa or q_shape[1] == k_shape[1]):
+        return None
+    if mask is not None and (causal or type(mask) is not torch.Tensor or mask.dtype != torch.bool):
+        return None
+    if (causal and q_shape[2] != k_shape[2]) or q.dtype not in SIXTEEN_BITS or not is_hopper(q.device):
+        return None
+    try:
+        return FORWARD(Call(q, k, v, causal, scale, mask=mask, heads_first=True, keeps_strides=True), True)[0]
+    except (TypeError, ValueError):  # PyTorch broadcasts more, and has its own words for what is wrong
+        return None
 
 
-def _gradients(tensors: Tensors, lse: torch.Tensor, call: Call) -> Tensors:
-    return tuple(differentiate_call(tensors, lse, None, call, torch.preserve_format)[:3])
+def _gradients(call: Call, dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Tensors:
+    return BACKWARD(changed(call, dout=dout, out=out, lse=lse), True)[:3]
 
 
-def _laid_out_like(gradient: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """The gradient may cover only the first tokens of `(batch, heads, seq, dim)`."""
-    if gradient.shape != tensor.shape:
-        result = torch.zeros_like(tensor)
-        result[:, :, : gradient.shape[2]] = gradient
-        return result
-    matches = gradient.stride() == torch.empty_like(tensor, device="meta").stride()
-    return gradient if matches else torch.empty_like(tensor).copy_(gradient)
-
-
-def _flash_call(sizes: tuple[Any, ...], causal: bool, options: dict[str, Any]) -> Call:
+def _flash_call(inputs: Tensors, sizes: list[Any], causal: bool, options: dict[str, Any]) -> Call:
     """Takes what it knows out of `options`. Here a causal mask aligns to the bottom right, as fa3's does."""
     left, right = (options.pop(f"window_size_{side}", None) for side in ("left", "right"))
     window = (-1 if left is None else max(left, -1), -1 if right is None else max(right, -1))
-    ragged = () if sizes[0] is None else (sizes[:2], sizes[2:])
-    return _call(causal, window, options.pop("scale", None), *ragged)
+    (q, k, v), scale = inputs, options.pop("scale", None)
+    call = Call(q, k, v, causal, scale, window, return_lse=True, keeps_strides=True)
+    if sizes[0] is None:
+        return call
+    names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    return changed(call, kind="ragged", **dict(zip(names, sizes, strict=True)))
 
 
 def _flash_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **options: Any) -> Tensors | None:
     *sizes, dropout, causal, debug = rest
-    call = _flash_call(tuple(sizes), causal, options)
+    call = _flash_call((q, k, v), sizes, causal, options)
     if not _accepts(q, v, dropout, debug, *options.values()) or q.shape[-1] != v.shape[-1]:
         return None
-    out, lse = run_call(q, k, v, torch.empty_like(q), call)
-    return out, lse, q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
+    return *FORWARD(call, True), q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
 
 
 def _flash_backward(dout: torch.Tensor, *rest: Any, **options: Any) -> Tensors | None:
     q, k, v, out, lse, *sizes, dropout, causal, _, _ = rest
-    call = _flash_call(tuple(sizes), causal, options)
-    if not _accepts(q, v, dropout, *options.values()):
-        return None
-    return tuple(map(_laid_out_like, _gradients((q, k, v, dout, out), lse, call), (q, k, v)))
+    call = _flash_call((q, k, v), sizes, causal, options)
+    return _gradients(call, dout, out, lse) if _accepts(q, v, dropout, *options.values()) else None
 
 
-def _from_top_left(inputs: Tensors, causal: bool, scale: float | None) -> tuple[Tensors, Call]:
+def _cudnn_call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float | None) -> Call:
     """From `(batch, heads, seq, dim)` and a causal mask that aligns to the top left."""
-    q, k, v = (x.transpose(1, 2) for x in inputs)
-    surplus = q.shape[1] - k.shape[1] if causal else 0
-    if surplus < 0:
-        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-    return (q, k, v), _call(False, (-1, surplus), scale) if surplus > 0 else _call(causal, NO_WINDOW, scale)
-
-
-def _new_output(q: torch.Tensor, value_dim: int) -> torch.Tensor:
-    if value_dim == q.shape[-1]:
-        return torch.empty_like(q)
-    order = sorted(range(q.ndim), key=q.stride, reverse=True)
-    return torch.empty_permuted((*q.shape[:-1], value_dim), order, dtype=q.dtype, device=q.device)
+    surplus = q.shape[2] - k.shape[2] if causal else 0
+    if surplus < 0:  # no query sees the last keys
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    causal, window = (False, (-1, surplus)) if surplus > 0 else (causal, NO_WINDOW)
+    return Call(q, k, v, causal, scale, window, return_lse=True, heads_first=True, keeps_strides=True)
 
 
 def _cudnn_forward(
@@ -99,29 +109,34 @@ def _cudnn_forward(
 ) -> tuple[Any, ...] | None:
     if not _accepts(q, v, dropout, bias, debug, *options.values()):
         return None
-    inputs, call = _from_top_left((q, k, v), causal, scale)
-    out, seeds = _new_output(q, v.shape[3]), (q.new_empty((), dtype=torch.long) for _ in range(2))
-    _, lse = run_call(inputs[0], inputs[1], inputs[2], out.transpose(1, 2), call)
+    out, lse = FORWARD(_cudnn_call(q, k, v, causal, scale), True)
+    seeds = (q.new_empty((), dtype=torch.long) for _ in range(2))
     return out, lse.unsqueeze(3), None, None, q.shape[2], k.shape[2], *seeds, None
+
+
+def _for_all_tokens(gradient: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if gradient.shape == tensor.shape:
+        return gradient
+    result = torch.zeros_like(tensor)
+    result[:, :, : gradient.shape[2]] = gradient
+    return result
 
 
 def _cudnn_backward(dout: torch.Tensor, *rest: Any, scale: float | None = None, **options: Any) -> Tensors | None:
     q, k, v, out, lse, _, _, bias, *_, dropout, causal = rest
     if not _accepts(q, v, dropout, bias, *options.values()):
         return None
-    inputs, call = _from_top_left((q, k, v), causal, scale)
-    found = _gradients((*inputs, dout.transpose(1, 2), out.transpose(1, 2)), lse.reshape(q.shape[:3]), call)
-    return tuple(_laid_out_like(gradient.transpose(1, 2), x) for gradient, x in zip(found, (q, k, v), strict=True))
+    found = _gradients(_cudnn_call(q, k, v, causal, scale), dout, out, lse.reshape(q.shape[:3]))
+    return tuple(map(_for_all_tokens, found, (q, k, v)))
 
 
 def _cudnn_ragged_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **options: Any) -> Any:
     bias, *sizes, _ = rest[:6]
     dropout, *flags = rest[6:] or (0.0,)
-    call = _flash_call(tuple(sizes), False, options)
-    if call.offsets is None or not _accepts(q, v, dropout, bias, *flags, *options.values()):
+    call = _flash_call((q, k, v), sizes, False, options)
+    if call.kind is None or not _accepts(q, v, dropout, bias, *flags, *options.values()):
         return None
-    out, lse = run_call(q, k, v, _new_output(q, v.shape[-1]), call)
-    return out, lse, *sizes, *(q.new_empty((), dtype=torch.long) for _ in range(2)), None
+    return *FORWARD(call, True), *sizes, *(q.new_empty((), dtype=torch.long) for _ in range(2)), None
 
 
 def _cudnn_ragged_backward(dout: torch.Tensor, *rest: Any, **options: Any) -> Tensors | None:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._base.torch_private import version_of
+
 
 class Packing(NamedTuple):
     """Offsets count tokens through all rows."""
@@ -44,7 +46,7 @@ def packing_of_positions(positions: torch.Tensor, batch: int, length: int) -> Pa
     # A graph cannot wait for the answer, and must not keep one.
     if is_captured(positions):
         return None
-    state = (batch, 0 if positions.is_inference() else positions._version)
+    state = (batch, version_of(positions))
     for tensor, its_state, packing in _latest[:]:
         if tensor() is positions and its_state == state:
             return packing
@@ -54,9 +56,9 @@ def packing_of_positions(positions: torch.Tensor, batch: int, length: int) -> Pa
 
 
 def same_sequence(packing: Packing, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    """The packing as a boolean mask."""
+    """The packing as a boolean mask. Heads come first in `q` and `k`."""
     queries, keys = (
-        torch.searchsorted(offsets.to(x.device), torch.arange(x.shape[0] * x.shape[1], device=x.device), right=True)
+        torch.searchsorted(offsets.to(x.device), torch.arange(x.shape[0] * x.shape[2], device=x.device), right=True)
         for offsets, x in zip(packing[:2], (q, k), strict=True)
     )
     return queries.view(len(q), 1, -1, 1) == keys.view(len(k), 1, 1, -1)

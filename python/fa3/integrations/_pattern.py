@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 
-from .._options import NO_WINDOW
+from .._attention.call import NO_WINDOW
 from ._packed_sequences import Packing
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
-from .._options import NO_WINDOW
+from .._attention.call import NO_WINDOW
 from ._packed_sequences import forget_positions, is_captured, packing_of_starts
 from ._pattern import Pattern
 

@@ -1,7 +1,7 @@
 """Runs PyTorch's `scaled_dot_product_attention` and `varlen_attn` on fa3's kernels.
 
-The kernels of PyTorch's flash and cuDNN operators are replaced. PyTorch chooses a back end as ever, so a call that fa3
-declines runs where it would have, and a compiled graph follows the switch without being compiled again.
+The kernels of PyTorch's flash and cuDNN operators are replaced, so a compiled graph follows the switch without being
+compiled again. So is SDPA's own, as a short cut for eager inference. A call that fa3 declines runs where it would have.
 """
 
 import threading
@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ._aten import KERNELS
+from .._base.torch_private import unregister
+from ._aten import KERNELS, whole_sdpa
 
 __all__ = ["activate", "deactivate"]
 
@@ -47,7 +48,9 @@ def activate() -> _Activation:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library = torch.library.Library("aten", "IMPL")
         for name, kernel in KERNELS.items():
-            library.impl(name, _in_front_of_original(name, kernel), _DISPATCH_KEY, with_keyset=True)
+            _put_in_front(library, name, _DISPATCH_KEY, kernel)
+        for key in (f"Autograd{_DISPATCH_KEY}", _DISPATCH_KEY):  # inference mode skips the first
+            _put_in_front(library, "scaled_dot_product_attention", key, whole_sdpa)
         _libraries.append(library)
         return _Activation(library)
 
@@ -56,16 +59,15 @@ def deactivate() -> None:
     """Gives PyTorch its own kernels back."""
     with _lock:
         if _libraries:
-            _libraries.pop()._destroy()
+            unregister(_libraries.pop())
 
 
-def _in_front_of_original(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    original = torch.library.get_kernel(getattr(torch.ops.aten, name).default, _DISPATCH_KEY)
+def _put_in_front(library: torch.library.Library, name: str, key: str, kernel: Callable[..., Any]) -> None:
+    original = torch.library.get_kernel(getattr(torch.ops.aten, name).default, key)
 
     def run(keys: Any, *arguments: Any, **options: Any) -> Any:
-        with torch.no_grad():  # autograd has been through the call, yet its inputs still require gradients
-            # A caller who has turned the flash back end off is asking for another.
-            results = kernel(*arguments, **options) if torch.backends.cuda.flash_sdp_enabled() else None
+        # A caller who has turned the flash back end off is asking for another.
+        results = kernel(*arguments, **options) if torch.backends.cuda.flash_sdp_enabled() else None
         return original.call_boxed(keys, *arguments, **options) if results is None else results
 
-    return run
+    library.impl(name, run, key, with_keyset=True)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from .._forward import forward, forward_varlen
-from .._options import NO_WINDOW
-from .._score_mod.trace import ScoreMod
+from .._attention.api import forward_varlen
+from .._attention.call import NO_WINDOW, Call
+from .._attention.run import attend
+from .._hooks.record import ScoreMod
 from ._packed_sequences import Packing, packing_of_positions, same_sequence
 from ._pattern import Pattern
 
@@ -46,29 +47,38 @@ def _attention(
     pattern, bias = _read_mask(attention_mask, causal, sliding_window, key.shape[2])
     if position_bias is not None:
         bias = position_bias if bias is None else bias + position_bias
-    if value.itemsize == 2:  # a float32 norm or rotation leaves these wider than the model
-        query, key = query.to(value.dtype), key.to(value.dtype)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if pattern.keys < k.shape[1]:
-        k, v = k[:, : pattern.keys], v[:, : pattern.keys]
-    options: dict[str, Any] = {
-        "causal": pattern.causal,
-        "window_size": pattern.window,
-        "softmax_scale": scaling,
-        "softcap": softcap or 0.0,
-        "sinks": s_aux,
-        "deterministic": bool(others.get("deterministic")),
-    }
-    packing, mask = _find_packing(pattern, q, others), None if pattern.mask is None else pattern.mask.to(q.device)
+    dtype = value.dtype
+    if (query.dtype != dtype or key.dtype != dtype) and dtype.itemsize == 2:
+        query, key = query.to(dtype), key.to(dtype)  # a float32 norm or rotation leaves these wider than the model
+    if pattern.keys < key.shape[2]:
+        key, value = key[:, :, : pattern.keys], value[:, :, : pattern.keys]
+    packing, mask = _find_packing(pattern, query, others), pattern.mask
+    cap, deterministic = softcap or 0.0, bool(others.get("deterministic"))
     if packing is not None and mask is None and bias is None:
-        offsets = (each.to(q.device, torch.int32) for each in packing[:2])
-        options.update(max_seqlen_q=packing.longest_queries, max_seqlen_k=packing.longest_keys)
-        out = forward_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *offsets, **options)
-        return out.unflatten(0, q.shape[:2]), None
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        out = forward_varlen(
+            q,
+            k,
+            v,
+            *(each.to(q.device, torch.int32) for each in packing[:2]),
+            max_seqlen_q=packing.longest_queries,
+            max_seqlen_k=packing.longest_keys,
+            causal=pattern.causal,
+            softmax_scale=scaling,
+            window_size=pattern.window,
+            softcap=cap,
+            sinks=s_aux,
+            deterministic=deterministic,
+        )
+        return out.unflatten(0, (query.shape[0], query.shape[2])), None
+    mask = None if mask is None else mask.to(query.device)
     if packing is not None:
-        mask = same_sequence(packing, q, k) if mask is None else mask & same_sequence(packing, q, k)
-    score_mod = None if bias is None else _adding(bias[..., : k.shape[1]].expand(*query.shape[:3], k.shape[1]))
-    return forward(q, k, v, mask=mask, score_mod=score_mod, **options), None
+        mask = same_sequence(packing, query, key) if mask is None else mask & same_sequence(packing, query, key)
+    hook = None if bias is None else _adding(bias[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2]))
+    options = (pattern.causal, scaling, pattern.window, cap, s_aux, mask, hook)
+    return attend(Call(query, key, value, *options, deterministic=deterministic, heads_first=True)).transpose(
+        1, 2
+    ), None
 
 
 def _refuse_unsupported(dropout: float, others: dict[str, Any]) -> None:
@@ -105,9 +115,9 @@ def _find_packing(pattern: Pattern, q: torch.Tensor, others: dict[str, Any]) -> 
         return Packing(others["cu_seq_lens_q"], others["cu_seq_lens_k"], *hints)
     # transformers looks at the positions only when there is no cache, but by default it makes one even in training.
     positions = others.get("position_ids")
-    whole = pattern.causal and pattern.mask is None and pattern.packing is None and pattern.keys == q.shape[1] > 1
+    whole = pattern.causal and pattern.mask is None and pattern.packing is None and pattern.keys == q.shape[2] > 1
     if whole and positions is not None and positions.ndim == 2 and not torch.compiler.is_compiling():
-        return packing_of_positions(positions, *q.shape[:2])
+        return packing_of_positions(positions, q.shape[0], q.shape[2])
     return pattern.packing
 
 

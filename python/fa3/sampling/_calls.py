@@ -1,93 +1,48 @@
-"""Checks a sampling call, draws its random numbers, and runs it: under torch.compile as an operator."""
+"""The two sampling operations: their checks, and their random numbers, which PyTorch draws."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .._checks import check_device, check_dtype, check_same_device, check_scale, check_tensor, is_integer, reads_values
-from .._kernels.sampling import run_chain, run_filter
+from .._base.checks import (
+    check_device,
+    check_dtype,
+    check_same_device,
+    check_scale,
+    check_tensor,
+    is_integer,
+    reads_values,
+    type_name,
+)
+from .._base.dtypes import FLOATS, INTEGERS
+from .._base.operation import Operation, Planned, Tensors
+from .._base.plan import PlanBuilder, Results
+from .._base.sharding import Axes
+from .._base.spec import Spec
 from ._cpu import chain_on_cpu, filter_on_cpu
+from ._kernels import plan_chain, plan_filter
 
 TopK = int | torch.Tensor
 TopP = float | torch.Tensor
 NO_TOP_K, NO_TOP_P = 0, 1.0
 _MOST_TOKENS, _MOST_ROWS = 2**24, 2**27
-_DTYPES, _INTEGERS = (torch.float32, torch.bfloat16, torch.float16), (torch.int32, torch.int64)
 
 
 def draw(probs: Any, top_k: Any, top_p: Any, generator: Any) -> torch.Tensor:
-    settings = _check_filter(probs, top_k, top_p)
-    uniforms = _uniforms(probs, generator)
-    return (_filter_operator if torch.compiler.is_compiling() else _filter)(probs, *settings, uniforms)
+    return FILTER(FilterCall(probs, top_k, top_p, _uniforms("probs", probs, generator)))[0]
 
 
 def renormalize(probs: Any, top_k: Any, top_p: Any) -> torch.Tensor:
-    settings = _check_filter(probs, top_k, top_p)
-    return (_filter_operator if torch.compiler.is_compiling() else _filter)(probs, *settings, None)
+    return FILTER(FilterCall(probs, top_k, top_p, None))[0]
 
 
 def verify_chain(draft: Any, tokens: Any, target: Any, generator: Any) -> torch.Tensor:
-    _check_probs("draft_probs", draft, ("batch", "n", "vocabulary"))
-    _check_probs("target_probs", target, ("batch", "n + 1", "vocabulary"))
-    check_tensor("draft_token_ids", tokens)
-    batch, drafted, vocabulary = draft.shape
-    for name, tensor, shape, dtypes in (
-        ("draft_token_ids", tokens, (batch, drafted), _INTEGERS),
-        ("target_probs", target, (batch, drafted + 1, vocabulary), (draft.dtype,)),
-    ):
-        check_same_device(name, tensor.device, draft.device, "draft_probs")
-        if tensor.dtype not in dtypes:
-            raise TypeError(f"{name} has dtype {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
-        if tensor.shape != shape:
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {shape} to match draft_probs")
-    uniforms = _uniforms(target, generator)
-    return (_chain_operator if torch.compiler.is_compiling() else _chain)(draft, tokens, target, uniforms)
+    return CHAIN(ChainCall(draft, tokens, target, _uniforms("target_probs", target, generator)))[0]
 
 
-def _check_probs(name: str, probs: Any, axes: tuple[str, ...]) -> None:
-    check_tensor(name, probs)
-    check_dtype(name, probs.dtype, _DTYPES)
-    if probs.ndim != len(axes) or not 1 <= probs.shape[-1] <= _MOST_TOKENS or max(probs.shape) > _MOST_ROWS:
-        raise ValueError(
-            f"{name} has shape {tuple(probs.shape)}, but must be ({', '.join(axes)}), "
-            f"with 1 to {_MOST_TOKENS} tokens and at most {_MOST_ROWS} rows"
-        )
-    check_device(name, probs.device)
-
-
-def _check_filter(probs: Any, top_k: Any, top_p: Any) -> tuple[torch.Tensor | None, int, torch.Tensor | None, float]:
-    """Each setting as a tensor or None, and as a number."""
-    _check_probs("probs", probs, ("batch", "vocabulary"))
-    top_ks = top_ps = None
-    if isinstance(top_k, torch.Tensor):
-        top_ks, top_k = _check_per_row("top_k", top_k, probs, _INTEGERS), NO_TOP_K
-    elif not is_integer(top_k):
-        raise TypeError(f"top_k must be an integer or a tensor, got {type(top_k).__name__}")
-    if isinstance(top_p, torch.Tensor):
-        top_ps, top_p = _check_per_row("top_p", top_p, probs, (*_DTYPES, torch.float64)), NO_TOP_P
-    top_p = check_scale("top_p", top_p)
-    _check_values("", top_k, top_p)
-    return top_ks, min(int(top_k), _MOST_TOKENS), top_ps, top_p
-
-
-def _check_per_row(name: str, setting: torch.Tensor, probs: torch.Tensor, dtypes: tuple[Any, ...]) -> torch.Tensor:
-    check_tensor(name, setting)
-    check_same_device(name, setting.device, probs.device, "probs")
-    check_dtype(name, setting.dtype, dtypes)
-    if setting.shape not in ((), (1,), probs.shape[:1]):
-        raise ValueError(f"{name} has shape {tuple(setting.shape)}, but must be a scalar or (batch,) = ({len(probs)},)")
-    return setting
-
-
-def _check_values(place: str, top_k: int, top_p: float) -> None:
-    if top_k < -1:
-        raise ValueError(f"top_k{place} is {top_k}, but must be positive, or 0 or -1 to keep all tokens")
-    if not 0 <= top_p <= 1:
-        raise ValueError(f"top_p{place} is {top_p}, but must be from 0 to 1")
-
-
-def _uniforms(probs: torch.Tensor, generator: Any) -> torch.Tensor:
+def _uniforms(name: str, probs: Any, generator: Any) -> torch.Tensor:
     """One for each row, of 53 bits: with 24, the rarest tokens of a large vocabulary would never come."""
+    check_tensor(name, probs)
     if generator is None:
         return torch.rand(probs.shape[:-1], dtype=torch.float64, device=probs.device)
     if not isinstance(generator, torch.Generator):
@@ -99,39 +54,133 @@ def _uniforms(probs: torch.Tensor, generator: Any) -> torch.Tensor:
     return torch.rand(probs.shape[:-1], dtype=torch.float64, device=probs.device, generator=generator)
 
 
-def _empty_result(probs: torch.Tensor, *rest: Any) -> torch.Tensor:
-    return probs.new_empty(probs.shape) if rest[-1] is None else probs.new_empty(probs.shape[:1], dtype=torch.int32)
+class FilterCall(NamedTuple):
+    probs: torch.Tensor
+    top_k: TopK
+    top_p: TopP
+    uniforms: torch.Tensor | None  # to draw with; without them the result is the renormalised probabilities
 
 
-def _filter(
-    probs: torch.Tensor,
-    top_ks: torch.Tensor | None,
-    top_k: int,
-    top_ps: torch.Tensor | None,
-    top_p: float,
-    uniforms: torch.Tensor | None,
-) -> torch.Tensor:
-    batch = len(probs)
-    if batch == 0:
-        return _empty_result(probs, uniforms)
-    ks: TopK = top_k if top_ks is None else top_ks.expand(batch).contiguous()
-    ps: TopP = top_p if top_ps is None else top_ps.float().expand(batch).contiguous()
-    if (top_ks is not None or top_ps is not None) and reads_values(probs):
-        for row, values in enumerate(zip(*(torch.as_tensor(x).expand(batch).tolist() for x in (ks, ps)), strict=True)):
-            _check_values(f"[{row}]", *values)
-    return (run_filter if probs.is_cuda else filter_on_cpu)(probs, ks, ps, uniforms)
+class Filter(Operation[FilterCall]):
+    name, call_type = "filter_probs", FilterCall
+
+    def check(self, call: Any) -> Any:
+        probs, top_k, top_p, uniforms = call
+        _check_probs("probs", probs, ("batch", "vocabulary"))
+        if isinstance(top_k, Spec):
+            _check_per_row("top_k", top_k, probs, INTEGERS)
+        elif is_integer(top_k):
+            top_k = min(int(top_k), _MOST_TOKENS)
+            _check_values("", top_k, NO_TOP_P)
+        else:
+            raise TypeError(f"top_k must be an integer or a tensor, got {type_name(top_k)}")
+        if isinstance(top_p, Spec):
+            _check_per_row("top_p", top_p, probs, (*FLOATS, torch.float64))
+        else:
+            top_p = check_scale("top_p", top_p)
+            _check_values("", NO_TOP_K, top_p)
+        return FilterCall(probs, top_k, top_p, uniforms)
+
+    def plan(self, problem: Any, builder: PlanBuilder) -> tuple[Spec] | None:
+        probs, top_k, top_p, uniforms = problem
+        return (plan_filter(probs, top_k, top_p, uniforms, builder),) if probs.shape[0] else None
+
+    def run(self, planned: Planned, call: FilterCall, tensors: Tensors) -> Results:
+        by_row = isinstance(call.top_k, torch.Tensor) or isinstance(call.top_p, torch.Tensor)
+        if by_row and reads_values(call.probs):
+            top_k, top_p = (x.expand(len(call.probs)).tolist() for x in _as_tensors(planned.problem, tensors))
+            for row, values in enumerate(zip(top_k, top_p, strict=True)):
+                _check_values(f"[{row}]", *values)
+        return super().run(planned, call, tensors)
+
+    def in_pytorch(self, problem: Any, call: FilterCall, tensors: Tensors) -> Results:
+        top_k, top_p = _as_tensors(problem, tensors)
+        return (filter_on_cpu(call.probs, top_k, top_p, call.uniforms),) if len(call.probs) else self.fake(call)
+
+    def fake(self, call: FilterCall) -> Results:
+        probs = call.probs
+        return (
+            probs.new_empty(probs.shape)
+            if call.uniforms is None
+            else probs.new_empty(probs.shape[0], dtype=torch.int32),
+        )
+
+    def axes(self, call: FilterCall) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
+        by_row = dict.fromkeys(("top_k", "top_p", "uniforms"), Axes(-1))
+        return {"probs": Axes(-2), **by_row}, (Axes(-2 if call.uniforms is None else -1),)
 
 
-def _empty_chain(*tensors: torch.Tensor) -> torch.Tensor:
-    return tensors[2].new_empty(tensors[2].shape[:2], dtype=torch.int32)
+class ChainCall(NamedTuple):
+    draft_probs: torch.Tensor
+    draft_token_ids: torch.Tensor
+    target_probs: torch.Tensor
+    uniforms: torch.Tensor
 
 
-def _chain(draft: torch.Tensor, tokens: torch.Tensor, target: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
-    run = _empty_chain if len(target) == 0 else run_chain if target.is_cuda else chain_on_cpu
-    return run(draft, tokens, target, uniforms.contiguous())
+class Chain(Operation[ChainCall]):
+    name, call_type = "verify_chain", ChainCall
+
+    def check(self, call: Any) -> Any:
+        draft, tokens, target, _ = call
+        _check_probs("draft_probs", draft, ("batch", "n", "vocabulary"))
+        _check_probs("target_probs", target, ("batch", "n + 1", "vocabulary"))
+        check_tensor("draft_token_ids", tokens)
+        batch, drafted, vocabulary = draft.shape
+        for name, tensor, shape, dtypes in (
+            ("draft_token_ids", tokens, (batch, drafted), INTEGERS),
+            ("target_probs", target, (batch, drafted + 1, vocabulary), (draft.dtype,)),
+        ):
+            check_same_device(name, tensor.device, draft.device, "draft_probs")
+            if tensor.dtype not in dtypes:
+                raise TypeError(f"{name} has dtype {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
+            if tensor.shape != shape:
+                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {shape} to match draft_probs")
+        return call
+
+    def plan(self, problem: Any, builder: PlanBuilder) -> tuple[Spec] | None:
+        draft, tokens, target, uniforms = problem
+        return (plan_chain(draft, tokens, target, uniforms, builder),) if target.shape[0] else None
+
+    def in_pytorch(self, problem: Any, call: ChainCall, tensors: Tensors) -> Results:
+        return (chain_on_cpu(*call),) if len(call.target_probs) else self.fake(call)
+
+    def fake(self, call: ChainCall) -> Results:
+        return (call.target_probs.new_empty(call.target_probs.shape[:2], dtype=torch.int32),)
 
 
-_filter_operator = torch.library.custom_op("fa3::filter_probs", _filter, mutates_args=())
-_filter_operator.register_fake(_empty_result)
-_chain_operator = torch.library.custom_op("fa3::verify_chain", _chain, mutates_args=())
-_chain_operator.register_fake(_empty_chain)
+FILTER, CHAIN = Filter(), Chain()
+
+
+def _as_tensors(problem: Any, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+    """Top-k and top-p, as the kernel reads them."""
+    top_k, top_p = (x.bind(tensors) if isinstance(x, Spec) else x for x in problem[1:3])
+    return torch.as_tensor(top_k, dtype=torch.int64, device="cpu"), torch.as_tensor(
+        top_p, dtype=torch.float32, device="cpu"
+    )
+
+
+def _check_probs(name: str, probs: Any, axes: tuple[str, ...]) -> None:
+    check_tensor(name, probs)
+    check_dtype(name, probs.dtype, FLOATS)
+    if probs.ndim != len(axes) or not 1 <= probs.shape[-1] <= _MOST_TOKENS or max(probs.shape) > _MOST_ROWS:
+        raise ValueError(
+            f"{name} has shape {tuple(probs.shape)}, but must be ({', '.join(axes)}), "
+            f"with 1 to {_MOST_TOKENS} tokens and at most {_MOST_ROWS} rows"
+        )
+    check_device(name, probs.device)
+
+
+def _check_per_row(name: str, setting: Spec, probs: Spec, dtypes: tuple[Any, ...]) -> None:
+    check_same_device(name, setting.device, probs.device, "probs")
+    check_dtype(name, setting.dtype, dtypes)
+    if setting.shape not in ((), (1,), probs.shape[:1]):
+        raise ValueError(
+            f"{name} has shape {tuple(setting.shape)}, but must be a scalar or (batch,) = ({probs.shape[0]},)"
+        )
+
+
+def _check_values(place: str, top_k: int, top_p: float) -> None:
+    if top_k < -1:
+        raise ValueError(f"top_k{place} is {top_k}, but must be positive, or 0 or -1 to keep all tokens")
+    if not 0 <= top_p <= 1:
+        raise ValueError(f"top_p{place} is {top_p}, but must be from 0 to 1")

@@ -17,11 +17,10 @@ def _draw(weights: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
 
 
 def filter_on_cpu(
-    probs: torch.Tensor, top_k: torch.Tensor | int, top_p: torch.Tensor | float, uniforms: torch.Tensor | None
+    probs: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, uniforms: torch.Tensor | None
 ) -> torch.Tensor:
     weights, (batch, vocabulary) = _weights(probs), probs.shape
-    counts = torch.as_tensor(top_k, dtype=torch.int64, device="cpu").expand(batch)[:, None]
-    shares = torch.as_tensor(top_p, dtype=torch.float32, device="cpu").expand(batch)[:, None]
+    counts, shares = top_k.expand(batch)[:, None], top_p.expand(batch)[:, None]
     falling = weights.sort(descending=True).values
     least = falling.gather(1, counts.clamp(max=vocabulary).where(counts > 0, vocabulary) - 1)
     through = falling.where(falling >= least, 0).cumsum(1)

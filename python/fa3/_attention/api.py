@@ -1,0 +1,180 @@
+"""The three attention functions. They only put their arguments into a Call."""
+
+from typing import Any
+
+import torch
+
+from .._base.descales import Descale
+from .._hooks.record import ScoreMod
+from .._operations.pack_mask import PackedMask
+from .._operations.transpose import TransposedV
+from .call import NO_WINDOW, Call
+from .run import attend
+
+# Passing some thirty fields by name would cost a microsecond. A Call is not checked yet, whatever its annotations say.
+_call: Any = Call
+
+
+def forward(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor | TransposedV,
+    *,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: tuple[int, int] = NO_WINDOW,
+    softcap: float = 0.0,
+    sinks: torch.Tensor | None = None,
+    mask: torch.Tensor | PackedMask | None = None,
+    score_mod: ScoreMod | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+    fp8: bool = False,
+    fast_softmax: bool = False,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """Computes `softmax(q @ k.T * softmax_scale) @ v` for every head.
+
+    A score is scaled, soft-capped, passed through `score_mod` and masked, in that order. Q, K, V in 16 bits and the
+    sinks get gradients.
+
+    Args:
+        q: `(batch, seq_q, heads, dim)` in BF16, FP16 or FP8 e4m3, with any strides. `dim` is at most 256.
+        k, v: `(batch, seq_k, kv_heads, dim)` in q's dtype; `kv_heads` divides `heads`. `v` may have another `dim`,
+            and in FP8 it may come from `transpose_v`.
+        causal: query i sees the keys up to `i + seq_k - seq_q`.
+        softmax_scale: `dim ** -0.5` by default.
+        window_size: how many keys a query sees to the left and to the right of that one; -1 is all.
+        softcap: if positive, a score becomes `softcap * tanh(score / softcap)`.
+        sinks: `(heads,)` logits that join each row's denominator and have no value.
+        mask: True where a key is visible; it broadcasts to `(batch, heads, seq_q, seq_k)`. Or a `pack_mask` result.
+        score_mod: `score_mod(score, batch, head, q_index, kv_index)` gives the new score. It is compiled in.
+        q_descale, k_descale, v_descale: what FP8 inputs are multiplied by: a float, or a float32 tensor that is a
+            scalar or `(batch, kv_heads)`.
+        fp8: quantise 16-bit inputs to FP8, with a rotation and centring that keep the error low.
+        fast_softmax: in FP8, trade a little accuracy for speed with a cheaper exponential.
+        deterministic: make the gradients the same on every run. The forward pass always is.
+        return_lse: also return the natural log of each row's softmax denominator, float32 `(batch, heads, seq_q)`.
+        out: where to write the output.
+
+    Returns:
+        The output, of q's shape with v's `dim` and in q's dtype (BF16 for FP8 inputs), or `(output, lse)`. A row that
+        sees no key has output 0 and LSE -inf, or its sink.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 256, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> out = fa3.forward(q, k, v, causal=True)
+    """
+    return attend(_call(
+        q, k, v, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod, q_descale, k_descale, v_descale,
+        fp8, fast_softmax, deterministic, return_lse, out,
+    ))  # fmt: skip
+
+
+def forward_varlen(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: tuple[int, int] = NO_WINDOW,
+    softcap: float = 0.0,
+    sinks: torch.Tensor | None = None,
+    mask: torch.Tensor | PackedMask | None = None,
+    score_mod: ScoreMod | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+    fp8: bool = False,
+    fast_softmax: bool = False,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """`forward` on each of a batch of sequences that lie end to end. Their lengths are read on the device.
+
+    Args:
+        q, k, v: `(tokens, heads, dim)`.
+        cu_seqlens_q, cu_seqlens_k: int32 `(batch + 1,)`. Sequence i has the tokens from offset i up to offset i + 1.
+        max_seqlen_q, max_seqlen_k: optional bounds on the lengths. They only help to choose the kernel.
+
+    The other arguments are `forward`'s. `mask` and `score_mod` count positions from each sequence's start.
+
+    Returns:
+        The output, or that and the LSE, which is `(heads, tokens)`. Tokens of no sequence get output 0 and LSE -inf.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 300, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> offsets = torch.tensor([0, 20, 300], device="cuda", dtype=torch.int32)
+        >>> out = fa3.forward_varlen(q, k, v, offsets, offsets, causal=True)
+    """
+    return attend(_call(
+        q, k, v, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod, q_descale, k_descale, v_descale,
+        fp8, fast_softmax, deterministic, return_lse, out,
+        "ragged", cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+    ))  # fmt: skip
+
+
+def forward_paged(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    page_table: torch.Tensor,
+    cache_seqlens: torch.Tensor,
+    *,
+    cu_seqlens_q: torch.Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: tuple[int, int] = NO_WINDOW,
+    softcap: float = 0.0,
+    sinks: torch.Tensor | None = None,
+    mask: torch.Tensor | PackedMask | None = None,
+    score_mod: ScoreMod | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+    return_lse: bool = False,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """Attention of each request's queries over its keys in a paged cache. Lengths and pages are read on the device.
+
+    Args:
+        q: `(batch, seq_q, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`. In the cache's dtype; or for an
+            FP8 cache in BF16, FP16 or e4m3.
+        k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2.
+        page_table: int32 `(batch, max_pages)`.
+        cache_seqlens: int32 `(batch,)`: each request's keys, those of the queries included.
+        cu_seqlens_q: int32 `(batch + 1,)` offsets of the requests' queries.
+        max_seqlen_q: an optional bound on their number. A small one saves launching the prefill kernel.
+        num_splits: the most parts that a request's keys are split into; 0 is as many as pay.
+        batch_invariant: make each request's bits independent of the rest of the batch, by never splitting.
+
+    The other arguments are `forward`'s. `mask` and `score_mod` count keys from the request's first, and queries from
+    its first in this call.
+
+    Returns:
+        The output, or that and the LSE, which is `(batch, heads, seq_q)`, or `(heads, tokens)` with `cu_seqlens_q`.
+
+    Example:
+        >>> k_cache, v_cache = torch.randn(2, 8, 16, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> page_table = torch.arange(8, device="cuda", dtype=torch.int32).view(2, 4)
+        >>> lengths = torch.tensor([50, 7], device="cuda", dtype=torch.int32)
+        >>> q = torch.randn(2, 1, 8, 64, device="cuda", dtype=torch.bfloat16)
+        >>> out = fa3.forward_paged(q, k_cache, v_cache, page_table, lengths)
+    """
+    return attend(_call(
+        q, k_cache, v_cache, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod,
+        q_descale, k_descale, v_descale, False, False, False, return_lse, out,
+        "paged", cu_seqlens_q, None, max_seqlen_q, None, page_table, cache_seqlens, num_splits, batch_invariant,
+    ))  # fmt: skip

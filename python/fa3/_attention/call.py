@@ -1,0 +1,61 @@
+"""An attention call as it was made: by name, and not yet checked."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from .._base.descales import Descale
+
+NO_WINDOW = (-1, -1)
+
+
+class Call(NamedTuple):
+    """api.py passes the fields up to `batch_invariant` by position. Those up to `out` are `forward`'s arguments."""
+
+    q: torch.Tensor
+    k: torch.Tensor  # or k_cache
+    v: torch.Tensor
+    causal: bool = False
+    softmax_scale: float | None = None
+    window_size: tuple[int, int] = NO_WINDOW
+    softcap: float = 0.0
+    sinks: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
+    score_mod: Any = None  # a function, until `attend` puts its tape here
+    q_descale: Descale = None
+    k_descale: Descale = None
+    v_descale: Descale = None
+    fp8: bool = False
+    fast_softmax: bool = False
+    deterministic: bool = False
+    return_lse: bool = False
+    out: torch.Tensor | None = None
+
+    kind: Literal["ragged", "paged"] | None = None  # None is dense. A paged call with cu_seqlens_q is ragged too.
+    cu_seqlens_q: torch.Tensor | None = None
+    cu_seqlens_k: torch.Tensor | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+    page_table: torch.Tensor | None = None
+    cache_seqlens: torch.Tensor | None = None
+    num_splits: int = 0
+    batch_invariant: bool = False
+
+    # For hosts, to which each transposed view would cost over a microsecond.
+    heads_first: bool = False  # Q, K, V and the results are (batch, heads, seq, dim)
+    keeps_strides: bool = False  # results lie in memory as the inputs do, and not as (batch, seq, heads, dim)
+
+    # Only in a backward call, whose `out` is the forward call's result.
+    lse: torch.Tensor | None = None
+    dout: torch.Tensor | None = None
+    dlse: torch.Tensor | None = None
+
+    # `attend` takes objects apart, since plans and operators know only tensors and plain values.
+    mask_cells: torch.Tensor | None = None  # of a PackedMask, whose bits are then `mask`
+    mask_shape: tuple[int, ...] | None = None
+    v_size: tuple[int, int] | None = None  # the keys and the head dim of a TransposedV, whose data is then `v`
+    listed: tuple[torch.Tensor, ...] = ()  # what score_mod reads
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.kind == "ragged" or self.cu_seqlens_q is not None

@@ -1,0 +1,81 @@
+"""Chooses the kernels of a forward call, and how they divide its work."""
+
+from typing import NamedTuple
+
+from .._base.rows import count_tiles
+from .._base.sizes import MAX_LENGTH
+from .kernels.decode import DECODE_ROWS, DecodeChoice, choose_decode_variant
+from .kernels.features import Features, shared_features
+from .kernels.forward import ForwardChoice
+from .kernels.forward_variant import choose_variant
+from .kernels.split import SLOTS_PER_WORKER, SPLIT_COST, choose_parts
+from .kernels.tiles import has_short_rows
+from .problem import MOST_PACKED_ROWS, Problem
+
+_FEWEST_SPLIT_DECODE_KEYS = 256
+_SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
+
+
+class Choice(NamedTuple):
+    """A batch that mixes prefill and decode over a paged cache runs both."""
+
+    decode: DecodeChoice | None
+    forward: ForwardChoice | None
+
+
+def choose(problem: Problem, workers: int) -> Choice:
+    if decodes_only(problem):  # by a bound on the lengths that may be wrong, so the kernel then takes any
+        return Choice(_choose_decode(problem, MAX_LENGTH), None)
+    is_mixed = problem.sequences.ragged and problem.sequences.paged
+    queries = _most_decode_queries(problem) if is_mixed else 0
+    return Choice(_choose_decode(problem, queries) if queries else None, _choose_forward(problem, queries, workers))
+
+
+def decodes_only(problem: Problem) -> bool:
+    queries, bound = problem.inputs.queries, problem.sequences.longest_queries
+    longest = queries if bound is None or problem.sequences.batch_invariant else min(bound, queries)
+    return max(longest, 1) <= _most_decode_queries(problem)
+
+
+def _most_decode_queries(problem: Problem) -> int:
+    """The decode kernel reads Q, K and V only as they come."""
+    inputs = problem.inputs
+    if inputs.transposed_v or problem.weights.quantizes or inputs.queries * inputs.group > MOST_PACKED_ROWS:
+        return 0
+    return DECODE_ROWS // inputs.group
+
+
+def _longest_row(problem: Problem) -> int:
+    bound = problem.sequences.longest_keys
+    return problem.visibility.most_keys_seen(problem.inputs.keys if bound is None else bound)
+
+
+def splits_decoding(keys_seen: int) -> bool:
+    return keys_seen > _FEWEST_SPLIT_DECODE_KEYS
+
+
+def _choose_decode(problem: Problem, most_queries: int) -> DecodeChoice:
+    inputs, features = problem.inputs, shared_features(problem.switches())
+    variant = choose_decode_variant(inputs.dtype, inputs.k.dtype, inputs.head_dim, inputs.value_dim, features)
+    parts = problem.sequences.most_parts if splits_decoding(_longest_row(problem)) else 1
+    return DecodeChoice(variant, parts, most_queries)
+
+
+def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:
+    inputs, sequences, packing, keys = problem.inputs, problem.sequences, problem.packing, _longest_row(problem)
+    tiles = inputs.batch * inputs.heads // packing * count_tiles(inputs.queries * packing, 0)
+    if sequences.listed:  # the tile planner decides, unless even the fewest tiles that there can be would fill the GPU
+        may_pay = keys > 2 * SPLIT_COST and (sequences.paged or tiles < SLOTS_PER_WORKER * workers)
+        parts = sequences.most_parts if may_pay else 1
+    else:
+        parts = choose_parts(tiles, inputs.queries, inputs.keys, problem.visibility.window, workers)
+    split = parts > 1 or sequences.paged
+    gathered = sequences.paged and (inputs.k.shape[1] % _SMALLEST_BOX > 0 or inputs.k.itemsize == 1)
+    packed = split or sequences.ragged or packing > 1
+    features = Features(**problem.switches(), packed=packed, split=split, gathered=gathered)
+    short_rows = not split and has_short_rows(keys, features.causal)
+    precision = (problem.weights.quantizes, problem.weights.fast_softmax)
+    variant = choose_variant(
+        inputs.dtype, inputs.head_dim, inputs.value_dim, features, *precision, short_rows, inputs.k.dtype
+    )
+    return ForwardChoice(variant, packing, parts, decode_queries)

@@ -1,0 +1,73 @@
+"""The backward operation. Its call is the forward call, with that one's results and their gradients."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from .._base.operation import Planned, Tensors
+from .._base.plan import PlanBuilder, Results
+from .._base.signature import changed
+from .._base.spec import Spec
+from .base import AttentionOperation
+from .call import Call
+from .cpu.backward import differentiate_in_pytorch
+from .kernels.backward import Upstream, plan_backward
+from .policies.weights import sinks_gradient
+from .problem import Problem, check_call
+
+
+class BackwardProblem(NamedTuple):
+    forward: Problem
+    upstream: Upstream
+
+
+class Backward(AttentionOperation):
+    """Its results are the gradients of Q, K, V and the sinks."""
+
+    name, result_count, has_gradients = "attention_backward", 4, True
+
+    def __call__(self, call: Call, below_dispatcher: bool = False) -> Results:
+        # Where a graph of the backward pass is being built, the operator's node refuses to be differentiated.
+        if not below_dispatcher and torch.is_grad_enabled():
+            return self.through_operator(call)
+        if not torch.compiler.is_compiling() and torch.are_deterministic_algorithms_enabled():
+            call = changed(call, deterministic=True)
+        return super().__call__(call, below_dispatcher)
+
+    def check(self, call: Any) -> BackwardProblem:
+        problem = check_call(changed(call, out=None))
+        view, lse, dlse = problem.inputs.layout.view, call.lse.with_axes(3), call.dlse and call.dlse.with_axes(3)
+        return BackwardProblem(problem, Upstream(view(call.dout), view(call.out), lse, dlse))
+
+    def plan(self, problem: BackwardProblem, builder: PlanBuilder) -> tuple[Spec | None, ...] | None:
+        (forward, upstream), layout = problem, problem.forward.inputs.layout
+        if forward.is_empty:
+            return None
+        layouts = (layout.result(spec, spec.shape[3]) for spec in forward.inputs[:3])
+        gradients = [builder.new(shape, forward.inputs.dtype, strides) for shape, strides in layouts]
+        delta = forward.weights.sinks and builder.new(upstream.lse.shape, torch.float32)
+        plan_backward(forward.prepared(builder), upstream, [layout.view(each) for each in gradients], delta, builder)
+        return *gradients, delta
+
+    def run(self, planned: Planned, call: Call, tensors: Tensors) -> Results:
+        (forward, upstream), plan, _ = planned
+        if plan:
+            dq, dk, dv, delta = plan.run(tensors)
+        else:
+            dq, dk, dv, delta = differentiate_in_pytorch(forward, tensors, *(x and x.bind(tensors) for x in upstream))
+        return dq, dk, dv, None if call.sinks is None else sinks_gradient(call.sinks, upstream.lse.bind(tensors), delta)
+
+    def fake(self, call: Call) -> Results:
+        return tuple([None if x is None else x.new_empty(x.shape) for x in (call.q, call.k, call.v, call.sinks)])
+
+    def differentiable_fields(self, call: Call) -> Collection[str]:
+        return call._fields
+
+    def gradients(self, call: Call, results: Results, grads: Results) -> dict[str, Any]:
+        raise NotImplementedError(
+            "fa3's attention has no second derivative: its backward pass cannot be differentiated"
+        )
+
+
+BACKWARD = Backward()

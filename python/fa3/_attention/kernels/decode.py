@@ -1,0 +1,121 @@
+"""Plans hopper/decode/kernel.cuh, for requests whose queries fill only a few rows of each KV head."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._base.dtypes import CPP_TYPES, STORAGE_NAMES, output_dtype
+from ..._base.plan import PlanBuilder
+from ..._base.rows import Rows
+from ..._base.sizes import round_up
+from ..._base.spec import Spec
+from ..._jit.kernel import Launch
+from ..._jit.program import Program, make_program
+from ..inputs import Inputs
+from ..problem import Problem
+from .features import Features, name_dims
+from .params import fill_shared, forward_params
+from .split import SLOTS_PER_WORKER, plan_merge
+
+DECODE_ROWS = 16
+_WIDEST_TEAM = 8
+_RING_BYTES = 128 * 1024  # of all warps
+
+
+class DecodeTiling(NamedTuple):
+    block_keys: int
+    stages: int
+    warps: int
+
+
+def _choose_tiling(key_bytes: int) -> DecodeTiling:
+    """`key_bytes` counts K and V. Short rows cost more instructions for each byte, which takes more warps."""
+    block_keys, warps = 32 if key_bytes <= 512 else 16, 8 if key_bytes <= 256 else 4
+    return DecodeTiling(block_keys, min(-(-_RING_BYTES // (warps * block_keys * key_bytes)), 4), warps)
+
+
+def _row_bytes(channels: int, storage: torch.dtype) -> int:
+    return round_up(channels * storage.itemsize, 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeVariant:
+    dtype: torch.dtype  # of Q
+    storage: torch.dtype
+    head_dim: int
+    value_dim: int
+    features: Features
+    tiling: DecodeTiling
+
+    @property
+    def title(self) -> str:
+        kind = " on ".join(dict.fromkeys(STORAGE_NAMES[dtype] for dtype in (self.dtype, self.storage)))
+        return f"{kind}{self.features.names} decoding for head dim {name_dims(self.head_dim, self.value_dim)}"
+
+    @property
+    def shared_bytes(self) -> int:
+        keys = self.tiling.stages * self.tiling.block_keys
+        ring = keys * (_row_bytes(self.head_dim, self.storage) + _row_bytes(self.value_dim, self.storage))
+        results = DECODE_ROWS * (4 * self.value_dim + 40)
+        return self.tiling.warps * round_up(max(ring, results), 1024)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        features, hook = self.features, self.features.score_mod
+        types = {"query": self.dtype, "storage": self.storage, "output": output_dtype(self.dtype)}
+        return make_program(
+            self.title,
+            "hopper/decode/kernel.cuh",
+            "decode",
+            forward_params(hook),
+            {
+                **{name: CPP_TYPES[dtype] for name, dtype in types.items()},
+                "head_dim": self.head_dim,
+                "value_dim": self.value_dim,
+                **features.options(forward=False),
+                "block_keys": self.tiling.block_keys,
+                "stages": self.tiling.stages,
+            },
+            threads=32 * self.tiling.warps,
+            shared_bytes=self.shared_bytes,
+            definitions=[hook.source if hook else ""],
+        )
+
+
+@functools.lru_cache(maxsize=512)
+def choose_decode_variant(
+    dtype: torch.dtype, storage: torch.dtype, head_dim: int, value_dim: int, features: Features
+) -> DecodeVariant:
+    head_dim, value_dim = (round_up(dim, 32 // storage.itemsize) for dim in (head_dim, value_dim))
+    tiling = _choose_tiling(_row_bytes(head_dim, storage) + _row_bytes(value_dim, storage))
+    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling)
+
+
+class DecodeChoice(NamedTuple):
+    variant: DecodeVariant
+    most_parts: int  # that a tile is split into
+    most_queries: int  # requests with more are left to the forward kernel
+
+
+def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
+    """The inputs are readable."""
+    inputs, variant, params = problem.inputs, choice.variant, choice.variant.program.params()
+    team = math.gcd(inputs.kv_heads, _WIDEST_TEAM)
+    workers = max(builder.gpu.multiprocessors // team, 1) * team
+    fill_shared(params, problem, out, lse, inputs.group)
+    fill_keys(params, inputs)
+    params.most_parts, params.decode_queries = choice.most_parts, choice.most_queries
+    params.team_bits = team.bit_length() - 1
+    launches = [Launch(variant.program, workers)]
+    if choice.most_parts > 1:
+        slots = SLOTS_PER_WORKER * workers
+        launches.append(plan_merge(params, builder, out.dtype, slots, DECODE_ROWS, variant.value_dim))
+    builder.launch(params, *launches)
+
+
+def fill_keys(params: Any, inputs: Inputs) -> None:
+    """All that changes when a dense K and V grow."""
+    params.k_rows, params.v_rows, params.k_lengths.tokens = Rows.of(inputs.k), Rows.of(inputs.v), inputs.keys

@@ -1,0 +1,88 @@
+"""Plans hopper/forward/kernel.cuh, with the tile planner before it and the merge after it where they are needed."""
+
+import math
+from typing import Any, NamedTuple
+
+from ..._base.dtypes import FP8
+from ..._base.plan import PlanBuilder
+from ..._base.rows import GROUP_ROWS, TILE_ROWS, WARP_ROWS, Rows, count_tiles
+from ..._base.sizes import ceil_div, round_up
+from ..._base.spec import Spec
+from ..._jit.kernel import Launch
+from ..._operations.transpose import column_alignment
+from ..problem import Problem
+from .forward_variant import ForwardVariant
+from .params import fill_shared
+from .schedule import choose_cluster_size, make_schedule, section_keys
+from .split import SLOTS_PER_WORKER, plan_merge
+from .tile_queue import plan_queue
+
+
+class ForwardChoice(NamedTuple):
+    variant: ForwardVariant
+    packing: int = 1  # the query heads that share a tile's rows
+    most_parts: int = 1  # that a tile is split into; in a dense batch, exactly so many
+    decode_queries: int = 0  # requests with at most so many are left to the decode kernel
+
+
+def plan_forward(problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
+    """The inputs are readable and have the variant's dtypes. An FP8 V is transposed."""
+    inputs, sequences, (variant, packing, parts, _) = problem.inputs, problem.sequences, choice
+    features, params = variant.features, variant.program.params()
+    streams = inputs.batch * inputs.heads // packing
+    row_tiles = count_tiles(inputs.queries * packing, sequences.ragged_count)
+    cluster_size = 1 if features.queued or features.split else choose_cluster_size(row_tiles, features.causal)
+    row_tiles = ceil_div(row_tiles, cluster_size) * (1 if features.listed else parts)
+    workers = builder.gpu.resident_clusters(variant.program, cluster_size)
+    if not features.listed or parts == 1:
+        workers = min(workers, streams * row_tiles)
+
+    fill_shared(params, problem, out, lse, packing)
+    params.most_parts, params.decode_queries = parts, choice.decode_queries
+    params.schedule, params.cluster_size = make_schedule(streams, row_tiles, workers), cluster_size
+    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * inputs.k.itemsize, features.windowed)
+    params.v_alignment = column_alignment(inputs.k.shape[1], sequences.ragged_count)
+    if features.paged:
+        params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
+    maps = _describe_rows(params, variant, inputs.q, out) | _describe_keys(params, variant, inputs.k, inputs.v)
+
+    launches = [plan_queue(params, builder, sequences)] if features.queued else []
+    launches.append(Launch(variant.program, workers * cluster_size, cluster_size))
+    if parts > 1:
+        slots = SLOTS_PER_WORKER * workers if features.listed else params.schedule.tiles
+        launches.append(plan_merge(params, builder, out.dtype, slots, TILE_ROWS, variant.value_dim))
+    builder.launch(params, *launches, **maps)
+
+
+def _describe_rows(params: Any, variant: ForwardVariant, q: Spec, out: Spec) -> dict[str, Any]:
+    """The tensor maps of Q and the output. A TMA box can run through packed heads only if they are a power of two."""
+    features, packing = variant.features, params.packing.heads
+
+    def describe(spec: Spec, rows: int, dim: int) -> Any:
+        if not features.packed:
+            return spec.transpose(1, 2).tensor_map((1, rows, round_up(dim, 64)))
+        box = (ceil_div(rows, packing), min(rows, packing), round_up(dim, 64))
+        return spec.tensor_map(box, 1 if features.ragged else None)
+
+    params.in_boxes = packing.bit_count() == 1
+    if not params.in_boxes:
+        return {}
+    return {"q": describe(q, GROUP_ROWS, variant.head_dim), "out": describe(out, WARP_ROWS, variant.value_dim)}
+
+
+def _describe_keys(params: Any, variant: ForwardVariant, k: Spec, v: Spec) -> dict[str, Any]:
+    """The tensor maps of K and V. Each block of a cluster loads its share of a block of keys."""
+    features, block_keys, share = variant.features, variant.tiling.block_keys, params.cluster_size
+
+    def describe(spec: Spec, rows: int, columns: int, key_axis: int = 2) -> Any:
+        return spec.tensor_map((1, rows, columns), key_axis if features.ragged and not features.paged else None)
+
+    params.box_keys = block_keys // share
+    if features.paged:  # a box must lie in one page, and a window's blocks start at multiples of 16
+        params.box_keys = math.gcd(k.shape[1], 16 if features.windowed else block_keys)
+    if features.gathered:
+        return {}
+    keys = describe(k.transpose(1, 2), params.box_keys, round_up(variant.head_dim, 64))
+    if variant.dtype == FP8:
+        return {"k": keys, "v": describe(v, variant.value_dim // share, block_keys, 3)}
+    return {"k": keys, "v": describe(v.transpose(1, 2), params.box_keys, round_up(variant.value_dim, 64))}

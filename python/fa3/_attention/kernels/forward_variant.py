@@ -1,0 +1,103 @@
+"""What is fixed when a forward kernel is compiled."""
+
+import dataclasses
+import functools
+
+import torch
+
+from ..._base.dtypes import CPP_TYPES, FP8, STORAGE_NAMES, output_dtype
+from ..._base.rows import GROUP_ROWS
+from ..._base.sizes import round_up
+from ..._jit.program import Program, make_program
+from ..._jit.wgmma import define_wgmma
+from .features import Features, name_dims
+from .params import forward_params
+from .quantize import rotated_dim
+from .tiles import Needs, Tiling, choose_tiling, shared_bytes
+
+_PLAIN = Features()
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardVariant:
+    dtype: torch.dtype
+    storage: torch.dtype  # of K and V
+    out_dtype: torch.dtype
+    head_dim: int  # as the tensor cores multiply it
+    value_dim: int
+    features: Features
+    tiling: Tiling
+    quantized: bool  # the inputs come from the quantiser
+    fast_softmax: bool
+
+    @property
+    def title(self) -> str:
+        kind = " on ".join(dict.fromkeys(STORAGE_NAMES[dtype] for dtype in (self.dtype, self.storage)))
+        kind = f"{STORAGE_NAMES[self.out_dtype]}-to-fp8" if self.quantized else kind
+        options = self.features.names + " fast-softmax" * self.fast_softmax
+        return f"{kind}{options} attention for head dim {name_dims(self.head_dim, self.value_dim)}"
+
+    @property
+    def shared_bytes(self) -> int:
+        return shared_bytes(self.tiling, self.dtype.itemsize, self.head_dim, self.value_dim)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        element, tiling, hook = CPP_TYPES[self.dtype], self.tiling, self.features.score_mod
+        # The widths that first_step_fitted and narrow_last_step in hopper/forward/mainloop.cuh can take.
+        widths = (*range(tiling.narrow_keys, tiling.block_keys, GROUP_ROWS), tiling.block_keys)
+        widths += (tiling.block_keys // 2,) * self.features.windowed
+        weight = element if self.storage == self.dtype else CPP_TYPES[torch.float16]
+        shapes = {(element, width, False) for width in widths}
+        shapes.add((weight, self.value_dim + 8 * tiling.mma_sum, self.dtype != FP8))
+        has_second_producer = self.features.gathered and self.value_dim <= 128  # wider outputs need its registers
+        return make_program(
+            self.title,
+            "hopper/forward/kernel.cuh",
+            "forward",
+            forward_params(hook),
+            {
+                "element": element,
+                "storage": CPP_TYPES[self.storage],
+                "output": CPP_TYPES[self.out_dtype],
+                "head_dim": self.head_dim,
+                "value_dim": self.value_dim,
+                "quantized": self.quantized,
+                "fast_softmax": self.fast_softmax,
+                **self.features.options(forward=True),
+                "queued": self.features.queued,
+                **dataclasses.asdict(tiling),
+            },
+            threads=512 if has_second_producer else 384,
+            shared_bytes=self.shared_bytes,
+            definitions=[*(define_wgmma(*shape) for shape in sorted(shapes)), hook.source if hook else ""],
+        )
+
+
+@functools.lru_cache(maxsize=512)
+def choose_variant(
+    input_dtype: torch.dtype,
+    head_dim: int,
+    value_dim: int,
+    features: Features = _PLAIN,
+    fp8: bool = False,
+    fast_softmax: bool = False,
+    short_rows: bool = False,
+    storage: torch.dtype | None = None,
+) -> ForwardVariant:
+    """`storage` is the dtype of a paged cache. FP8 there is widened to the queries' type, or with them to FP16."""
+    out_dtype = output_dtype(input_dtype)
+    if features.paged and input_dtype == FP8:
+        input_dtype = torch.float16
+    dtype = FP8 if fp8 else input_dtype
+    quantized, step = dtype != input_dtype, 32 // dtype.itemsize
+    head_dim = rotated_dim(head_dim, value_dim) if quantized else round_up(head_dim, step)
+    value_dim = round_up(value_dim, step)
+    hook = features.score_mod
+    needs = Needs(
+        short_rows or hook is not None, fast_softmax, features.masked, features.packed, bool(hook and hook.heavy)
+    )
+    tiling = choose_tiling(dtype.itemsize, head_dim, value_dim, needs)
+    fast_softmax = fast_softmax and tiling.emulated_eighths > 0
+    storage = storage if features.paged and storage else dtype
+    return ForwardVariant(dtype, storage, out_dtype, head_dim, value_dim, features, tiling, quantized, fast_softmax)

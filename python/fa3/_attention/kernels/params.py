@@ -1,0 +1,67 @@
+"""What the forward and decode kernels are passed. The tile planner before them and the merge after get the same."""
+
+import ctypes
+import functools
+from typing import Any
+
+from ..._base.rows import Packing, Rows
+from ..._base.spec import Spec, address_of
+from ..._hooks.cpp import Hook
+from ..._jit.tensor_map import TensorMap
+from ..policies import scores, sequences, visibility, weights
+from ..problem import Problem
+from .schedule import Schedule
+
+Fields = tuple[tuple[str, Any], ...]
+_RECORD_BYTES, _WEIGHT_BYTES = 48, 8
+
+
+class WorkspaceLayout(ctypes.Structure):
+    """Of hopper/split/parts.cuh. A slot holds one part of a split tile: `rows` rows of `quads` times four floats."""
+
+    _fields_ = (("data", ctypes.c_void_p), *((name, ctypes.c_int32) for name in ("slots", "rows", "quads")))
+
+    @property
+    def bytes(self) -> int:
+        return int(self.slots * (_RECORD_BYTES + self.rows * (_WEIGHT_BYTES + 16 * self.quads)))
+
+
+_FIELDS = (
+    *((name, TensorMap) for name in ("q", "k", "v", "out")),
+    *((name, Rows) for name in ("q_rows", "k_rows", "v_rows", "out_rows")),  # where TMA does not serve
+    *((name, ctypes.c_void_p) for name in ("lse", "queue")),
+    ("workspace", WorkspaceLayout),
+    ("schedule", Schedule),
+    ("packing", Packing),
+    *((name, ctypes.c_uint32) for name in ("heads", "streams", "streams_per_kv_head", "most_parts", "team_bits")),
+    *((name, ctypes.c_int32) for name in ("q_units", "k_units", "v_units", "out_units")),  # of 16 bytes in a row
+    *((name, ctypes.c_int32) for name in ("decode_queries", "cluster_size", "in_boxes", "box_keys")),
+    *((name, ctypes.c_int32) for name in ("section_keys", "v_alignment")),
+)
+
+
+@functools.lru_cache(maxsize=256)
+def _structure(name: str, fields: Fields) -> Any:
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+def with_policies(name: str, fields: Fields, hook: Hook | None) -> Any:
+    """A kernel's own parameters, and then those of the policies."""
+    shared = (*sequences.FIELDS, *visibility.FIELDS, *scores.FIELDS, *weights.FIELDS)
+    return _structure(name, (*fields, *shared, *scores.hook_fields(hook)))
+
+
+def forward_params(hook: Hook | None = None) -> Any:
+    return with_policies("ForwardParams", _FIELDS, hook)
+
+
+def fill_shared(params: Any, problem: Problem, out: Spec, lse: Spec | None, packing: int) -> None:
+    """What the forward and the decode kernel both read."""
+    inputs = problem.inputs
+    problem.fill(params)
+    params.q_rows, params.out_rows, params.lse = Rows.of(inputs.q), Rows.of(out), address_of(lse)
+    params.heads, params.packing = inputs.heads, Packing.of(packing)
+    params.streams, params.streams_per_kv_head = inputs.heads // packing, inputs.group // packing
+    params.q_units, params.k_units, params.v_units, params.out_units = (
+        spec.shape[3] * spec.itemsize // 16 for spec in (*inputs[:3], out)
+    )

@@ -1,0 +1,46 @@
+"""Split-KV: when it pays to split tiles along their keys, and the kernel that merges their parts."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..._base.dtypes import CPP_TYPES
+from ..._base.plan import PlanBuilder
+from ..._base.rows import TILE_ROWS
+from ..._base.sizes import ceil_div, round_up
+from ..._jit.kernel import Launch
+from ..._jit.program import Program, make_program
+from .params import WorkspaceLayout, forward_params
+
+SLOTS_PER_WORKER = 2
+# What a tile and a split cost besides their keys, in the time that a tile takes for one key.
+TILE_COST, SPLIT_COST = 192, 512
+
+
+def choose_parts(tiles: int, queries: int, keys: int, window: tuple[int, int], workers: int) -> int:
+    """For a dense batch, the number that would end first. hopper/split/split_plan.cuh does it for uneven lengths."""
+    most_keys = min(keys, sum(window) + TILE_ROWS)
+    mean_keys = min(most_keys, keys - (window[1] == 0) * min(queries, keys) / 2)
+
+    def time(parts: int) -> float:
+        longest, waves = round_up(ceil_div(most_keys, parts), 64), ceil_div(tiles * parts, workers)
+        return max(longest + TILE_COST, waves * (mean_keys / parts + TILE_COST)) + SPLIT_COST * (parts > 1)
+
+    return min(range(1, min(SLOTS_PER_WORKER * workers // tiles, most_keys // TILE_COST) + 1), key=time, default=1)
+
+
+@functools.cache
+def combine_program(out_dtype: torch.dtype, few_rows: bool) -> Program:
+    title, options = f"the merge of {'few' if few_rows else 'many'} split rows", {"output": CPP_TYPES[out_dtype]}
+    threads = 128 if few_rows else 512
+    return make_program(title, "hopper/split/combine.cuh", "combine", forward_params(), options, threads=threads)
+
+
+def plan_merge(
+    params: Any, builder: PlanBuilder, out_dtype: torch.dtype, slots: int, rows: int, value_dim: int
+) -> Launch:
+    """Gives the parts a workspace, and returns the launch that merges them."""
+    params.workspace = WorkspaceLayout(None, slots, rows, value_dim // 4)
+    params.workspace.data = builder.scratch((params.workspace.bytes,)).address
+    return Launch(combine_program(out_dtype, rows <= 16), slots)

@@ -1,0 +1,48 @@
+"""Plans a forward call: its results, the chosen kernels, and the copies and passes that those need first."""
+
+import torch
+
+from .._base.dtypes import FP8, output_dtype
+from .._base.plan import PlanBuilder
+from .._base.spec import Spec
+from .._operations.transpose import plan_transpose
+from .choice import choose
+from .kernels.decode import plan_decode
+from .kernels.forward import ForwardChoice, plan_forward
+from .kernels.quantize import plan_quantize
+from .problem import Problem
+
+
+def plan_attention(problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec | None]:
+    """Returns the output and the LSE."""
+    inputs = problem.inputs
+    shape, strides = inputs.layout.result(inputs.q, inputs.value_dim)
+    result = problem.out or builder.new(shape, output_dtype(inputs.dtype), strides)
+    lse = builder.new(problem.lse_shape, torch.float32) if problem.needs_lse else None
+    out = builder.writable(inputs.layout.view(result))
+    problem = problem.prepared(builder)
+    decode, forward = choose(problem, builder.gpu.multiprocessors)
+    k, v = builder.readable(inputs.k), builder.readable(inputs.v)
+    if decode:
+        readable = inputs._replace(q=builder.readable(inputs.q), k=k, v=v)
+        plan_decode(problem._replace(inputs=readable), decode, out, lse, builder)
+    if forward:
+        # FP8 queries over a paged cache are multiplied in 16 bits.
+        q = builder.readable(inputs.q, inputs.dtype if forward.variant.quantized else forward.variant.dtype)
+        _plan_passes_and_forward(problem._replace(inputs=inputs._replace(q=q, k=k, v=v)), forward, out, lse, builder)
+    return result, lse
+
+
+def _plan_passes_and_forward(
+    problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec | None, builder: PlanBuilder
+) -> None:
+    inputs, sequences, variant = problem.inputs, problem.sequences, choice.variant
+    if variant.quantized:
+        # Sinks and parts are weighed against scores that have K's mean put back, which waits in the LSE.
+        if lse is None and (variant.features.sinks or variant.features.split):
+            lse = builder.scratch(problem.lse_shape, torch.float32)
+        problem = plan_quantize(problem, choice.packing, lse, builder)
+    elif variant.dtype == FP8 and not inputs.transposed_v:
+        values = plan_transpose(inputs.v, builder, builder.scratch, sequences.k_offsets)
+        problem = problem._replace(inputs=inputs._replace(v=values, transposed_v=True))
+    plan_forward(problem, choice, out, lse, builder)

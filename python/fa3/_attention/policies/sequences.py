@@ -1,0 +1,143 @@
+"""Where each sequence's tokens are: in a dense batch, a ragged one, or a paged cache. See hopper/sequence.cuh."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._base.checks import check_flag, is_integer, type_name
+from ..._base.offsets import check_longest, check_offset_pair, check_offset_tensor, check_offset_values
+from ..._base.pages import check_pages, read_request
+from ..._base.plan import PlanBuilder
+from ..._base.rows import Lengths, Pages
+from ..._base.sizes import MAX_LENGTH
+from ..._base.spec import Spec, address_of
+from ..inputs import Inputs
+
+ANY_PARTS = 2**30
+FIELDS = (("q_lengths", Lengths), ("k_lengths", Lengths), ("pages", Pages))
+Tensors = tuple[torch.Tensor, ...]
+FirstKey = Callable[[int, int], int]  # that any query sees, in a sequence of so many queries and keys
+
+
+@dataclass(frozen=True)
+class SequenceSwitches:
+    ragged: bool = False
+    paged: bool = False
+
+
+class Sequences(NamedTuple):
+    count: int  # type: ignore[assignment]
+    # Bounds on the lengths, where the call has any. In a ragged batch they may be wrong, so they only choose kernels.
+    longest_queries: int | None
+    longest_keys: int | None
+    q_offsets: Spec | None = None
+    k_offsets: Spec | None = None  # over a paged cache, each request's length
+    page_table: Spec | None = None
+    most_parts: int = ANY_PARTS  # that a request's keys may be split into
+    batch_invariant: bool = False
+
+    @property
+    def ragged(self) -> bool:
+        return self.q_offsets is not None
+
+    @property
+    def paged(self) -> bool:
+        return self.page_table is not None
+
+    @property
+    def listed(self) -> bool:
+        """Whether only the device knows the lengths."""
+        return self.k_offsets is not None
+
+    @property
+    def ragged_count(self) -> int:
+        return self.count if self.ragged else 0
+
+    def switches(self) -> dict[str, Any]:
+        return {"ragged": self.ragged, "paged": self.paged}
+
+    def prepared(self, builder: PlanBuilder) -> "Sequences":
+        if self.k_offsets is None:
+            return self
+        return self._replace(
+            q_offsets=self.q_offsets and builder.contiguous(self.q_offsets),
+            k_offsets=builder.contiguous(self.k_offsets),
+            page_table=self.page_table and builder.with_contiguous_rows(self.page_table),
+        )
+
+    def fill(self, params: Any, inputs: Inputs) -> None:
+        params.q_lengths = Lengths(address_of(self.q_offsets), inputs.queries, self.count)
+        params.k_lengths = Lengths(address_of(self.k_offsets), inputs.keys, self.count)
+        if self.page_table:
+            params.pages = Pages.of(self.page_table, *inputs.k.shape[:2])
+
+    def check_values(self, inputs: Inputs, tensors: Tensors, first_key: FirstKey) -> dict[str, list[int]]:
+        """Reads the offsets and the pages. Returns the lengths of queries and of keys, by their argument's name."""
+        assert self.k_offsets is not None
+        queries, keys = [inputs.queries] * self.count, self.k_offsets.bind(tensors).tolist()
+        if self.q_offsets:
+            queries = _check_side("q", self.q_offsets.bind(tensors).tolist(), inputs.queries, self.longest_queries)
+        if self.page_table is None:
+            return {"cu_seqlens_q": queries, "cu_seqlens_k": _check_side("k", keys, inputs.keys, self.longest_keys)}
+        table = self.page_table.bind(tensors).tolist()
+        for request, (entries, rows, length) in enumerate(zip(table, queries, keys, strict=True)):
+            if not 0 <= length <= MAX_LENGTH:
+                raise ValueError(f"request {request} has cache_seqlens {length}, but it must be from 0 to {MAX_LENGTH}")
+            if rows:
+                check_pages(inputs.k, request, entries, first_key(rows, length), length)
+        return {"cu_seqlens_q": queries, "cache_seqlens": keys}
+
+    def pieces(
+        self, tensors: Tensors, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, first_key: FirstKey
+    ) -> Iterator[tuple[slice, tuple[slice, slice], torch.Tensor, torch.Tensor]]:
+        """For the CPU, the batch as dense problems: their sequences, where in Q their rows are, and their K and V."""
+        whole = slice(None)
+        if self.k_offsets is None:
+            yield slice(0, self.count), (whole, whole), k, v
+            return
+        q_offsets = self.q_offsets.bind(tensors).tolist() if self.q_offsets else None
+        k_offsets = self.k_offsets.bind(tensors).tolist()
+        for index in range(self.count):
+            sequence = slice(index, index + 1)
+            rows = (whole, slice(*q_offsets[index : index + 2])) if q_offsets else (sequence, whole)
+            if q[rows].shape[1] == 0:
+                continue
+            if self.page_table:
+                length = k_offsets[index]
+                span = (self.page_table.bind(tensors)[index], first_key(q[rows].shape[1], length), length)
+                yield sequence, rows, read_request(k, *span), read_request(v, *span)
+            else:
+                keys = slice(*k_offsets[index : index + 2])
+                yield sequence, rows, k[:, keys], v[:, keys]
+
+
+def _check_side(side: str, offsets: list[int], tokens: int, longest: int | None) -> list[int]:
+    lengths = check_offset_values(f"cu_seqlens_{side}", offsets, side, tokens)
+    for index, length in enumerate(lengths):
+        if longest is not None and length > longest:
+            raise ValueError(
+                f"sequence {index} of cu_seqlens_{side} has {length} tokens, but max_seqlen_{side} is {longest}"
+            )
+    return lengths
+
+
+def check_sequences(call: Any, inputs: Inputs) -> Sequences:
+    if call.kind is None:
+        return Sequences(inputs.batch, inputs.queries, inputs.keys)
+    offsets, longest = call.cu_seqlens_q, check_longest("max_seqlen_q", call.max_seqlen_q)
+    if call.kind == "ragged":
+        check_offset_pair(call.q, offsets, call.cu_seqlens_k)
+        longest_keys = check_longest("max_seqlen_k", call.max_seqlen_k)
+        return Sequences(offsets.shape[0] - 1, longest, longest_keys, offsets, call.cu_seqlens_k)
+    count, invariant = call.page_table.shape[0], check_flag("batch_invariant", call.batch_invariant)
+    if offsets is not None:
+        check_offset_tensor("cu_seqlens_q", offsets, call.q, "q", count)
+    if not is_integer(call.num_splits):
+        raise TypeError(f"num_splits must be an integer, got {type_name(call.num_splits)}")
+    if call.num_splits < 0:
+        raise ValueError(f"num_splits must be positive, or 0 for automatic, got {call.num_splits}")
+    parts = 1 if invariant else min(int(call.num_splits) or ANY_PARTS, ANY_PARTS)
+    longest = inputs.queries if offsets is None else longest
+    return Sequences(count, longest, None, offsets, call.cache_seqlens, call.page_table, parts, invariant)

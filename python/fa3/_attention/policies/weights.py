@@ -1,0 +1,71 @@
+"""From scores to the output: the sinks, the precision of the weights, and V's descale. See hopper/softmax.cuh."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._base.checks import check_flag, check_same_device, check_tensor
+from ..._base.descales import Factors, check_descale
+from ..._base.dtypes import FP8
+from ..._base.plan import PlanBuilder
+from ..._base.rows import PerHead
+from ..._base.spec import Spec, address_of
+from ..inputs import Inputs
+from .sequences import Sequences
+
+FIELDS = (("sinks", ctypes.c_void_p), ("v_descale", PerHead), ("v_means", PerHead), ("out_scale", ctypes.c_float))
+RUN_TIME = ("sinks",)  # the decode kernel looks at the pointer, and the backward pass needs only the LSE
+Tensors = tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class WeightSwitches:
+    sinks: bool = False
+
+
+class Weights(NamedTuple):
+    sinks: Spec | None
+    v_descale: Factors
+    quantizes: bool  # 16-bit inputs, to FP8
+    fast_softmax: bool
+    v_means: Spec | None = None  # which the quantiser took out of V, and the output gets back
+
+    def switches(self) -> dict[str, Any]:
+        return {"sinks": self.sinks is not None}
+
+    def prepared(self, builder: PlanBuilder) -> "Weights":
+        return self._replace(sinks=builder.contiguous(self.sinks, torch.float32)) if self.sinks else self
+
+    def fill(self, params: Any) -> None:
+        params.sinks, params.out_scale = address_of(self.sinks), self.v_descale.known
+        params.v_descale, params.v_means = PerHead.of(self.v_descale.tensor), PerHead.of(self.v_means)
+
+    def with_sinks(self, out: torch.Tensor, lse: torch.Tensor, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        """For the CPU. Heads come before rows in both."""
+        if self.sinks is None:
+            return out, lse
+        sinks = self.sinks.bind(tensors).float()[:, None]
+        return out * torch.where(lse == -torch.inf, 0, (lse - sinks).sigmoid())[..., None], torch.logaddexp(lse, sinks)
+
+
+def sinks_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
+    """On either device."""
+    by_row = (-(sinks.detach().float()[:, None] - lse).exp() * delta).where(lse != -torch.inf, 0)
+    return by_row.sum((0, 2)).to(sinks.dtype)
+
+
+def check_weights(call: Any, inputs: Inputs, sequences: Sequences) -> Weights:
+    fp8, fast_softmax = check_flag("fp8", call.fp8), check_flag("fast_softmax", call.fast_softmax)
+    if fast_softmax and not fp8 and inputs.dtype != FP8:
+        raise ValueError(f"fast_softmax=True needs {FP8} inputs or fp8=True, but the inputs are {inputs.dtype}")
+    if (sinks := call.sinks) is not None:
+        check_tensor("sinks", sinks)
+        if not sinks.dtype.is_floating_point:
+            raise TypeError(f"sinks has dtype {sinks.dtype}, but must have a floating-point one")
+        if sinks.shape != (inputs.heads,):
+            raise ValueError(f"sinks has shape {sinks.shape}, but must be (heads,) = ({inputs.heads},)")
+        check_same_device("sinks", sinks.device, inputs.q.device)
+    v_descale = check_descale("v_descale", call.v_descale, inputs.k, sequences.count)
+    return Weights(sinks, v_descale, fp8 and inputs.dtype != FP8, fast_softmax)

@@ -1,0 +1,93 @@
+"""What the checks leave of a call: no tensors, and each option in one form."""
+
+from typing import Any, NamedTuple
+
+from .._base.checks import check_flag, check_same_device, check_tensor, check_writable
+from .._base.dtypes import output_dtype
+from .._base.plan import PlanBuilder
+from .._base.rows import GROUP_ROWS, TILE_ROWS
+from .._base.sizes import ceil_div
+from .._base.spec import Operand, Spec
+from .inputs import Inputs, check_inputs
+from .policies.scores import Scores, check_scores
+from .policies.sequences import Sequences, check_sequences
+from .policies.visibility import Visibility, check_visibility
+from .policies.weights import Weights, check_weights
+
+MOST_PACKED_ROWS = 2**30
+
+
+class Problem(NamedTuple):
+    inputs: Inputs
+    sequences: Sequences
+    visibility: Visibility
+    scores: Scores
+    weights: Weights
+    out: Spec | None  # as the caller has it
+    needs_lse: bool
+    deterministic: bool
+
+    @property
+    def is_empty(self) -> bool:
+        """No query sees a key, so there is nothing to launch."""
+        return self.inputs.are_empty or self.sequences.count == 0 or self.visibility.hides_everything
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        return (self.inputs.batch, self.inputs.heads, self.inputs.queries)[self.inputs.layout.ragged :]
+
+    @property
+    def packing(self) -> int:
+        """How many query heads share the rows of a tile in the forward kernel: a KV head's whole group, or one."""
+        queries, group = self.inputs.queries, self.inputs.group
+        if group == 1 or queries * group > MOST_PACKED_ROWS:
+            return 1
+        # A tile would visit the blocks of all its heads. A paged request's bits must not depend on the batch's shape.
+        if self.visibility.differs_by_head and (queries > GROUP_ROWS or self.sequences.paged):
+            return 1
+        # A packed tile spans fewer tokens, and so fewer keys around a window.
+        fills_better = ceil_div(queries * group, TILE_ROWS) < 0.9 * group * ceil_div(queries, TILE_ROWS)
+        return group if self.sequences.listed or self.visibility.windowed or fills_better else 1
+
+    def prepared(self, builder: PlanBuilder) -> "Problem":
+        """With what the policies read in the form that kernels take, which may take copies or launches."""
+        sequences, visibility = self.sequences.prepared(builder), self.visibility.prepared(builder)
+        return Problem(
+            self.inputs, sequences, visibility, self.scores.prepared(), self.weights.prepared(builder), *self[5:]
+        )
+
+    def switches(self) -> dict[str, Any]:
+        return self.sequences.switches() | self.visibility.switches() | self.scores.switches() | self.weights.switches()
+
+    def fill(self, params: Any) -> None:
+        self.sequences.fill(params, self.inputs)
+        self.visibility.fill(params)
+        self.scores.fill(params)
+        self.weights.fill(params)
+
+
+def check_call(call: Any) -> Problem:
+    """Takes a Call that has Specs for tensors."""
+    inputs = check_inputs(call)
+    sequences = check_sequences(call, inputs)
+    visibility, scores = check_visibility(call, inputs, sequences), check_scores(call, inputs, sequences)
+    weights, deterministic = check_weights(call, inputs, sequences), check_flag("deterministic", call.deterministic)
+    differentiable = any(x is not None and x.requires_grad for x in (call.q, call.k, call.v, call.sinks))
+    needs_lse = check_flag("return_lse", call.return_lse) or differentiable
+    if call.out is not None:
+        check_out(call.out, call.q, inputs.value_dim, differentiable)
+    return Problem(inputs, sequences, visibility, scores, weights, call.out, needs_lse, deterministic)
+
+
+def check_out(out: Operand, q: Operand, value_dim: int, differentiable: bool) -> None:
+    check_tensor("out", out)
+    shape, dtype = (*q.shape[:-1], value_dim), output_dtype(q.dtype)
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but must have q's with v's head dim, {shape}")
+    if out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but must be {dtype} for {q.dtype} inputs")
+    check_same_device("out", out.device, q.device)
+    if isinstance(out, Spec):  # a real one is written by copy_, which checks that
+        check_writable("out", out.shape, out.strides)
+    if differentiable:
+        raise NotImplementedError("out is given, but an input requires a gradient; use the returned tensor instead")

@@ -1,0 +1,154 @@
+"""The forward operation, and `attend`, through which every attention call reaches it."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from .._base.checks import is_flag, reads_values
+from .._base.descales import read_host_descales
+from .._base.dtypes import FLOATS, FP8, output_dtype
+from .._base.memory import overlaps_inputs
+from .._base.operation import Planned, Signature, Tensors
+from .._base.plan import PlanBuilder, Results
+from .._base.sharding import Axes
+from .._base.signature import changed
+from .._base.spec import Spec
+from .._base.torch_private import is_any_autocast_enabled
+from .._hooks.record import record
+from .._operations.pack_mask import PackedMask
+from .._operations.transpose import TransposedV
+from .base import AttentionOperation
+from .call import NO_WINDOW, Call
+from .cpu.forward import attend_in_pytorch
+from .gradients import BACKWARD
+from .planner import plan_attention
+from .policies.visibility import check_window_type
+from .problem import Problem, check_call, check_out
+from .refill import Refills
+
+
+def attend(call: Call) -> Any:
+    """Returns the output, or that and the LSE."""
+    if call.window_size is not NO_WINDOW:
+        check_window_type(call.window_size)  # a signature tells (1, 0) from (1.0, 0) no better than == does
+    if (
+        call.score_mod is not None
+        or call.mask is not None
+        or type(call.v) is TransposedV
+        or type(call.window_size) is not tuple
+    ):
+        call = _taken_apart(call)
+    results = FORWARD(call)
+    return results if call.return_lse else results[0]
+
+
+def _taken_apart(call: Any) -> Call:
+    """With only tensors and plain values in it."""
+    changes: dict[str, Any] = {"window_size": tuple(call.window_size)} if type(call.window_size) is not tuple else {}
+    if call.score_mod is not None:
+        changes["score_mod"], changes["listed"] = record(call.score_mod, call.q)
+    if isinstance(call.mask, PackedMask):
+        changes.update(mask=call.mask._bits, mask_cells=call.mask._cells, mask_shape=tuple(call.mask.shape))
+    if isinstance(call.v, TransposedV) and call.kind is None:
+        changes.update(v=call.v._data, v_size=(call.v.shape[1], call.v.shape[3]))
+    return changed(call, **changes) if changes else call
+
+
+def autocast_inputs(*inputs: Any) -> tuple[Any, ...]:
+    """Inputs that the kernels take as they are keep their dtype."""
+    if not is_any_autocast_enabled() or not all(isinstance(x, torch.Tensor) and x.dtype in FLOATS for x in inputs):
+        return inputs
+    dtype, device_type = inputs[0].dtype, inputs[0].device.type
+    if (dtype != torch.float32 and all(x.dtype == dtype for x in inputs)) or not torch.is_autocast_enabled(device_type):
+        return inputs
+    return tuple([x.to(torch.get_autocast_dtype(device_type)) for x in inputs])
+
+
+def _autocast(call: Call) -> Call:
+    q, k, v = call[:3] if call.kind == "paged" else autocast_inputs(call.q, call.k, call.v)
+    return call if q is call.q and k is call.k and v is call.v else changed(call, q=q, k=k, v=v)
+
+
+class Forward(AttentionOperation):
+    name, result_count, has_gradients = "attention", 2, True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._refills = Refills()
+
+    def check(self, call: Call) -> Problem:
+        return check_call(call)
+
+    def plan(self, problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec | None] | None:
+        return None if problem.is_empty else plan_attention(problem, builder)
+
+    def run(self, planned: Planned, call: Call, tensors: Tensors) -> Results:
+        problem, plan, _ = planned
+        if call.kind is not None and reads_values(call.q):
+            visibility = problem.visibility
+            visibility.check_values(problem.sequences.check_values(problem.inputs, tensors, visibility.first_key))
+        if call.out is None:
+            return plan.run(tensors) if plan else attend_in_pytorch(problem, tensors)
+        if plan and not overlaps_inputs(tensors, (problem.out.number,), plan.spans):
+            torch.autograd.graph.increment_version(call.out)
+            return plan.run(tensors)
+        out, lse = self(changed(call, out=None), True) if plan else attend_in_pytorch(problem, tensors)
+        return call.out.copy_(out), lse
+
+    def tidied(self, call: Call) -> Call:
+        call = _autocast(call)
+        descales = read_host_descales(call, ("q_descale", "k_descale", "v_descale"))
+        return super().tidied(changed(call, **descales) if descales else call)
+
+    def through_operator(self, call: Call) -> Results:
+        """The operator changes no tensor, and always gives the LSE, which a backward pass may need."""
+        call = _autocast(call)
+        self.check_tensors(call)
+        if not is_flag(call.return_lse):
+            self.refuse(call, "return_lse")
+        out, lse = super().through_operator(changed(call, out=None, return_lse=True))
+        if call.out is None:
+            return out, lse
+        check_out(call.out, call.q, out.shape[-1], out.requires_grad)
+        return call.out.copy_(out), lse
+
+    def fake(self, call: Call) -> Results:
+        q, value_dim = call.q, call.v.shape[-1] if call.v_size is None else call.v_size[1]
+        *batch, queries, heads, _ = q.shape
+        if len(batch) != (0 if call.is_ragged else 1):
+            raise ValueError("q has the wrong number of axes")
+        out = q.new_empty((*batch, queries, heads, value_dim), dtype=output_dtype(q.dtype))
+        return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
+
+    def differentiable_fields(self, call: Call) -> Collection[str]:
+        return (
+            ()
+            if call.kind == "paged" or getattr(call.q, "dtype", None) == FP8 or getattr(call.v, "dtype", None) == FP8
+            else ("q", "k", "v", "sinks")
+        )
+
+    def gradients(self, call: Call, results: Results, grads: Results) -> dict[str, Any]:
+        (out, lse), (dout, dlse) = results, grads
+        dout = torch.zeros_like(out) if dout is None else dout
+        dq, dk, dv, dsinks = BACKWARD(changed(call, out=out, lse=lse, dout=dout, dlse=dlse))
+        return {"q": dq, "k": dk, "v": dv, "sinks": None if call.sinks is None else dsinks}
+
+    def axes(self, call: Call) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
+        axes = self.field_axes(call)
+        return axes, (axes["q"], Axes(None if call.is_ragged else -3, -2))
+
+    def refilled(self, signature: Signature, call: Call) -> Planned | None:
+        return self._refills.find(signature, call)
+
+    def plan_anew(self, signature: Signature, call: Call, tensors: Tensors) -> Planned:
+        planned = super().plan_anew(signature, call, tensors)
+        self._refills.offer(signature, planned)
+        return planned
+
+    def forget_plans(self) -> None:
+        super().forget_plans()
+        self._refills.clear()
+
+
+FORWARD = Forward()

@@ -1,0 +1,201 @@
+"""The one path of every call: recognise it, check and plan it if it is new, and run it."""
+
+import contextlib
+import functools
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn
+
+import torch
+
+from .autograd import apply_eagerly
+from .checks import check_tensor
+from .operators import Operator
+from .plan import Gpu, LoadedPlan, Plan, PlanBuilder, Results
+from .sharding import Axes
+from .signature import CallT, Form, facts_of, spec_of
+from .spec import Spec
+from .torch_private import is_intercepted, is_lazy
+
+MOST_PLANS = 1024  # of each operation
+Tensors = tuple[torch.Tensor, ...]
+# The form, whether gradients are enabled, the settings, and then the facts of each tensor.
+Signature = tuple[Any, ...]
+
+
+class Planned(NamedTuple):
+    problem: Any
+    plan: LoadedPlan | None  # None on the CPU, and where there is nothing to launch
+    differentiable: bool  # some input requires a gradient
+
+
+class Operation(Generic[CallT]):
+    """A subclass says what its calls mean, in the methods of the first section. An instance is called with a call."""
+
+    name: ClassVar[str]
+    call_type: ClassVar[Any]  # a NamedTuple, in which the fields that may hold tensors are annotated so
+    result_count: ClassVar[int] = 1
+    written: ClassVar[tuple[str, ...]] = ()  # the fields that it changes in place
+    has_gradients: ClassVar[bool] = False
+
+    def check(self, call: CallT) -> Any:
+        """Refuses a bad call, which has Specs for tensors. Returns the problem: what the methods below need of it."""
+        raise NotImplementedError
+
+    def plan(self, problem: Any, builder: PlanBuilder) -> tuple[Spec | None, ...] | None:
+        """Writes the launches, and returns the results; or None if there is nothing to launch."""
+        raise NotImplementedError
+
+    def in_pytorch(self, problem: Any, call: CallT, tensors: Tensors) -> Results:
+        """The CPU twin. It also gives the results where there is nothing to launch."""
+        raise NotImplementedError
+
+    def fake(self, call: CallT) -> Results:
+        """Empty results. Sizes may be symbolic or unknown here, so it must not compare them."""
+        raise NotImplementedError
+
+    def run(self, planned: Planned, call: CallT, tensors: Tensors) -> Results:
+        """Override it for what depends on values or on addresses, and so has to be looked at in every call."""
+        return planned.plan.run(tensors) if planned.plan else self.in_pytorch(planned.problem, call, tensors)
+
+    def tidied(self, call: CallT) -> CallT:
+        """Another call to run in place of this one. It is asked only of calls that have no plan."""
+        return call
+
+    def differentiable_fields(self, call: CallT) -> Collection[str]:
+        return ()
+
+    def gradients(self, call: CallT, results: Results, grads: Results) -> dict[str, Any]:
+        """By field. The gradient of a result that was not used is None."""
+        raise NotImplementedError
+
+    def argument_name(self, call: CallT, field: str) -> str:
+        """What the user knows a field as."""
+        return field
+
+    def axes(self, call: CallT) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
+        """Along which the fields and the results can be sharded. The first field's sharding is followed."""
+        return {}, (Axes(),) * self.result_count
+
+    def localized(self, call: CallT, shard: dict[str, int]) -> CallT:
+        """Adjusts a call on shards. `shard` tells which of those along the "batch" and the "heads" they are."""
+        return call
+
+    def folds(self, call: CallT) -> bool:
+        """Whether vmap may join its axis with the first of every tensor, and need not loop."""
+        return False
+
+    # The path itself.
+
+    def __init__(self) -> None:
+        self._has_listed = self.call_type._fields[-1] == "listed"
+        self._form_of = functools.lru_cache(maxsize=256)(functools.partial(Form, self.call_type))
+        self._plans: OrderedDict[Signature, Planned] = OrderedDict()
+        self.operator = Operator(self)
+        OPERATIONS.append(self)
+
+    def __call__(self, call: CallT, below_dispatcher: bool = False) -> Results:
+        """A caller that PyTorch's dispatcher has called says so: modes, subclasses and autograd have had their turn."""
+        if not below_dispatcher and is_intercepted():
+            return self.through_operator(call)
+        arguments = call + call[-1] if self._has_listed and call[-1] else call
+        form = self._form_of(tuple(map(type, arguments)))
+        if not (form.is_plain or below_dispatcher):
+            return self.through_operator(call)
+        tensors, settings = form.tensors(arguments), form.settings(arguments)
+        try:
+            signature = (form, not below_dispatcher and torch.is_grad_enabled(), settings, *map(facts_of, tensors))
+            planned = self._plans.get(signature)
+        except (RuntimeError, TypeError):  # a tensor has no strides or no memory, or a setting cannot be hashed
+            if below_dispatcher:
+                raise
+            return self.through_operator(call)
+        if planned is None:
+            planned = self.refilled(signature, call)
+            if planned is None:
+                if any(map(is_lazy, tensors)) and not below_dispatcher:
+                    return self.through_operator(call)
+                self.check_tensors(call, below_dispatcher)
+                if (other := self.tidied(call)) is not call:
+                    return self(other, below_dispatcher)
+                planned = self.plan_anew(signature, call, tensors)
+            remember(self._plans, signature, planned)
+        if planned.differentiable:
+            return apply_eagerly(self, form, settings, functools.partial(self.run, planned, call), tensors)
+        return self.run(planned, call, tensors)
+
+    def through_operator(self, call: CallT) -> Results:
+        return self.operator(call)
+
+    def refilled(self, signature: Signature, call: CallT) -> Planned | None:
+        """A plan that is made quickly from that of a similar call, if the operation knows how."""
+        return None
+
+    def plan_anew(self, signature: Signature, call: CallT, tensors: Tensors) -> Planned:
+        form, grad_enabled, settings, *facts = signature
+        specs = [spec_of(each, number, grad_enabled) for number, each in enumerate(facts)]
+        problem, plan = self.check(form.assemble(settings, specs)), None
+        for name, tensor in self.named_tensors(call):
+            if not tensor.data_ptr() and tensor.numel():
+                raise ValueError(f"{self.argument_name(call, name)} has no memory: its storage was freed")
+        if tensors[0].is_cuda:
+            device = tensors[0].get_device()
+            found = self.make_plan(problem, Gpu.at(device), specs)
+            plan = found.load(device) if found else None
+        return Planned(problem, plan, any(spec.requires_grad for spec in specs))
+
+    def make_plan(self, problem: Any, gpu: Gpu, specs: list[Spec]) -> Plan | None:
+        builder = PlanBuilder(gpu, specs)
+        results = self.plan(problem, builder)
+        return None if results is None else builder.finish(results)
+
+    def take_apart(self, call: CallT) -> tuple[Form, tuple[Any, ...], tuple[Any, ...]]:
+        """Its form, its settings and its tensors."""
+        arguments = call + call[-1] if self._has_listed else call
+        form = self._form_of(tuple(map(type, arguments)))
+        return form, form.settings(arguments), form.tensors(arguments)
+
+    def named_tensors(self, call: CallT) -> list[tuple[str, torch.Tensor]]:
+        fields = zip(self.call_type._fields, call, strict=True)
+        named = [(name, value) for name, value in fields if isinstance(value, torch.Tensor)]
+        return named + [("listed", tensor) for tensor in call[-1]] if self._has_listed else named
+
+    def check_tensors(self, call: CallT, below_dispatcher: bool = False) -> None:
+        """What a Spec does not show. torch.compile can follow it."""
+        differentiable = self.differentiable_fields(call)
+        for name, tensor in self.named_tensors(call):
+            check_tensor(self.argument_name(call, name), tensor, below_dispatcher or name in differentiable)
+
+    def check_only(self, call: CallT) -> Any:
+        """The checks that need no values, for tensors of any kind."""
+        self.check_tensors(call)
+        form, settings, tensors = self.take_apart(call)
+        facts = [(x.shape, x.stride(), x.dtype, x.device, 0, x.requires_grad) for x in tensors]
+        specs = [spec_of(each, number, torch.is_grad_enabled()) for number, each in enumerate(facts)]
+        return self.check(form.assemble(settings, specs))
+
+    def check_ahead(self, call: CallT) -> None:
+        """`check_only` for a call that is about to be made. It costs little if such a call was planned before."""
+        form, settings, tensors = self.take_apart(call)
+        with contextlib.suppress(RuntimeError, TypeError):
+            if (form, torch.is_grad_enabled(), settings, *map(facts_of, tensors)) in self._plans:
+                return
+        self.check_only(self.tidied(call))
+
+    def refuse(self, call: CallT, field: str) -> NoReturn:
+        """For a call that an operator cannot take. Its own checks say best why."""
+        self.check_only(call)
+        raise TypeError(f"{self.argument_name(call, field)} cannot be {getattr(call, field)!r}")
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
+
+
+OPERATIONS: list[Operation[Any]] = []
+
+
+def remember(cache: OrderedDict[Any, Any], key: Any, value: Any) -> None:
+    """The oldest entry goes first, used or not: keeping track of use would cost every call."""
+    cache[key] = value
+    if len(cache) > MOST_PLANS:
+        cache.popitem(last=False)

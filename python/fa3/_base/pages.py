@@ -1,0 +1,78 @@
+"""Checks a paged cache and its page table, and follows the table on the host."""
+
+from typing import Any
+
+import torch
+
+from .checks import check_dtype, check_same_device, check_tensor
+from .dtypes import FP8_STORAGE, SIXTEEN_BITS, as_bits
+from .sizes import MAX_HEAD_DIM, MAX_LENGTH, ceil_div
+from .spec import Operand
+
+CACHE_DTYPES = (*SIXTEEN_BITS, *FP8_STORAGE)
+
+
+def check_cache(k_cache: Any, v_cache: Any, page_table: Any, cache_seqlens: Any) -> None:
+    named = {"k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "cache_seqlens": cache_seqlens}
+    for name, tensor in named.items():
+        check_tensor(name, tensor)
+        check_same_device(name, tensor.device, k_cache.device, "k_cache")
+    for name in ("k_cache", "v_cache"):
+        shape = tuple(named[name].shape)
+        if len(shape) != 4 or shape[1] < 1 or not 1 <= shape[3] <= MAX_HEAD_DIM or max(shape) >= 2**31:
+            raise ValueError(
+                f"{name} has shape {shape}, but must be (pages, page_size, kv_heads, dim), "
+                f"with a page size of at least 1 and a dim of 1 to {MAX_HEAD_DIM}"
+            )
+    check_dtype("k_cache", k_cache.dtype, CACHE_DTYPES)
+    if v_cache.dtype != k_cache.dtype:
+        raise TypeError(f"v_cache has dtype {v_cache.dtype}, but must have k_cache's, {k_cache.dtype}")
+    if v_cache.shape[:3] != k_cache.shape[:3]:
+        raise ValueError(
+            f"v_cache has shape {tuple(v_cache.shape)}, but must start as k_cache's, {tuple(k_cache.shape)}"
+        )
+    for name in ("page_table", "cache_seqlens"):
+        if named[name].dtype != torch.int32:
+            raise TypeError(f"{name} has dtype {named[name].dtype}, but must be torch.int32")
+    if page_table.ndim != 2 or max(page_table.shape) > MAX_LENGTH:
+        raise ValueError(f"page_table has shape {tuple(page_table.shape)}, but must be (batch, max_pages)")
+    if cache_seqlens.shape != page_table.shape[:1]:
+        raise ValueError(
+            f"cache_seqlens has shape {tuple(cache_seqlens.shape)}, but must be (batch,) = ({page_table.shape[0]},)"
+        )
+
+
+def check_pages(cache: Operand, request: int, table: list[int], start: int, end: int) -> None:
+    """Checks that a request's positions from `start` up to `end` lie in pages that the cache has."""
+    pages, page_size = cache.shape[:2]
+    if end == start:
+        return
+    if start < 0 or end > len(table) * page_size:
+        raise ValueError(
+            f"request {request} needs positions {start} to {end - 1} by cache_seqlens, "
+            f"but page_table holds 0 to {len(table) * page_size - 1}"
+        )
+    for entry in range(start // page_size, ceil_div(end, page_size)):
+        if not 0 <= table[entry] < pages:
+            raise ValueError(
+                f"request {request} needs page_table[{request}, {entry}], which is {table[entry]}, "
+                f"but the cache has pages 0 to {pages - 1}"
+            )
+
+
+def find_slots(
+    cache: torch.Tensor, page_table: torch.Tensor, starts: list[int], counts: list[int]
+) -> list[tuple[int, int]]:
+    """The page and the slot of `counts[i]` tokens of each request i, from position `starts[i]`. Names a bad request."""
+    page_size, slots = cache.shape[1], []
+    for request, (table, start, count) in enumerate(zip(page_table.tolist(), starts, counts, strict=True)):
+        check_pages(cache, request, table, start, start + count)
+        slots += [(table[position // page_size], position % page_size) for position in range(start, start + count)]
+    return slots
+
+
+def read_request(cache: torch.Tensor, table: torch.Tensor, start: int, end: int) -> torch.Tensor:
+    """A request's tokens up to `end`, as a dense batch of one. Those before `start` are zeros."""
+    positions = torch.arange(start, end, device=cache.device)
+    rows = as_bits(cache)[table[positions // cache.shape[1]].long(), positions % cache.shape[1]]
+    return torch.nn.functional.pad(rows, (0, 0, 0, 0, start, 0)).view(cache.dtype).unsqueeze(0)

@@ -1,0 +1,85 @@
+"""Takes a call apart into its tensors and its settings, so that it can be recognised when it comes again.
+
+A call is a NamedTuple. If its last field is named `listed`, that is a tuple of further tensors.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from .._jit.launch import placeholder
+from .._jit.tensor_map import ALIGNMENT
+from .spec import Spec
+
+CallT = TypeVar("CallT", bound=tuple[Any, ...])
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def changed(call: CallT, **changes: Any) -> CallT:
+    """As `_replace`, which is slower and which older versions of torch.compile cannot follow."""
+    values, fields = list(call), call._fields  # type: ignore[attr-defined]
+    for name, value in changes.items():
+        values[fields.index(name)] = value
+    return type(call)(*values)
+
+
+def facts_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """All that a plan may depend on. The last two tell apart tensors whose memory does not hold their values."""
+    address = tensor.data_ptr()
+    shape, strides = tensor.shape, tensor.stride()
+    return (
+        shape,
+        strides,
+        tensor.dtype,
+        tensor.device,
+        address % ALIGNMENT,
+        tensor.requires_grad,
+        not address,
+        tensor.is_neg(),
+    )
+
+
+def spec_of(facts: tuple[Any, ...], number: int, grad_enabled: bool) -> Spec:
+    shape, strides, dtype, device, misalignment, requires_grad = facts[:6]
+    return Spec(tuple(shape), strides, dtype, device, placeholder(number), misalignment, requires_grad and grad_enabled)
+
+
+def _picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+class Form:
+    """What follows from the types of a call's arguments: which are tensors, which are settings, and which are absent.
+
+    Equal settings of different types, such as 1 and True, belong to different forms.
+    """
+
+    __slots__ = ("_call_type", "_fields", "_first_listed", "_names", "is_plain", "settings", "tensors")
+
+    def __init__(self, call_type: Any, types: tuple[type, ...]) -> None:
+        """`types` are those of the call's fields, and then of its listed tensors."""
+        count = len(call_type._fields) - (call_type._fields[-1] == "listed")
+        tensors = [place for place, kind in enumerate(types) if issubclass(kind, (torch.Tensor, Spec))]
+        settings = [place for place in range(count) if place not in tensors and types[place] is not type(None)]
+        self.tensors, self.settings = _picker(tensors), _picker(settings)
+        self.is_plain = all(types[place] in _PLAIN_TYPES for place in tensors)
+        order = [*settings, *tensors]
+        self._call_type, self._names = call_type, [call_type._fields[place] for place in tensors if place < count]
+        self._first_listed = len(self._names) if count < len(call_type._fields) else None
+        self._fields = _picker([order.index(place) if place in order else -1 for place in range(count)])
+
+    def assemble(self, settings: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
+        """The call with these tensors, or Specs, in place of its own."""
+        fields = self._fields((*settings, *tensors, None))
+        if self._first_listed is not None:
+            fields += (tuple(tensors[self._first_listed :]),)
+        return self._call_type._make(fields)
+
+    def in_order(self, by_name: dict[str, Any], count: int) -> list[Any]:
+        """A value or None for each of `count` tensors."""
+        found = [*map(by_name.get, self._names), *by_name.get("listed", ())]
+        return found + [None] * (count - len(found))

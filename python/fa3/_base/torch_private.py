@@ -1,0 +1,53 @@
+"""The one place that touches PyTorch's private names. Most are here because the public way costs microseconds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+_included_keys = torch._C._dispatch_tls_local_include_set
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_ALWAYS_INCLUDED = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+_INTERCEPTING = ~(_ALWAYS_INCLUDED | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)).raw_repr()
+
+# Allocates (shape, strides, dtype) on the current GPU.
+empty_on_gpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda
+# Takes a GPU's index. A build without CUDA lacks it, and never needs it.
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_transforming = torch._C._are_functorch_transforms_active  # within torch.func or torch.vmap
+
+
+def is_intercepted() -> bool:
+    """Whether torch.compile, a tracer, a dispatch mode, a function transform or forward-mode AD is watching."""
+    return _is_dynamo_compiling() or _included_keys().raw_repr() & _INTERCEPTING != 0 or forward_ad._current_level >= 0
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values until the dispatcher has resolved it."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for use outside torch.func. The public one inspects `forward`'s signature on every call."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Rises with each write. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, (FakeTensor, FunctionalTensor))

@@ -1,0 +1,147 @@
+"""Runs a hook on stand-ins for its arguments, which note on a tape what is done to them.
+
+A function can come to read other tensors or numbers, so this happens in every call. The stand-ins are therefore light
+objects; except under torch.compile, which follows only tensors. Both kinds only pass the calls on to the tape.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .lower import BINARY_OPERATORS, kind_on_tape
+from .steps import INPUTS, UnsupportedError, input_kind, unsupported
+from .tape import Tape, Traced
+
+ScoreMod = Callable[..., Any]
+
+
+def record(score_mod: Any, like: Any) -> tuple[str, tuple[torch.Tensor, ...]]:
+    """The tape's text and its tensors. The hook's arguments have the device of `like`."""
+    if not callable(score_mod):
+        raise TypeError(f"score_mod must be a function of {INPUTS}, got {type(score_mod).__name__}")
+    tape = Tape(like)
+    if torch.compiler.is_dynamo_compiling():
+        with _TensorStandIns(tape) as mode:
+            score = score_mod(*mode.tensors)
+        result = mode.traced(score)
+    else:
+        try:
+            result = score_mod(_Value(tape, 0), _Value(tape, 1), _Value(tape, 2), _Value(tape, 3), _Value(tape, 4))
+        except UnsupportedError:
+            raise
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
+            raise _explain(score_mod, error) from error
+    return tape.text(result), tuple(tape.tensors)
+
+
+def _explain(score_mod: ScoreMod, error: Exception) -> Exception:
+    try:
+        inspect.signature(score_mod).bind(*INPUTS)
+    except (TypeError, ValueError):
+        return TypeError(f"score_mod must take the five arguments {INPUTS}, but: {error}")
+    lines = [frame.code_context[0].strip() for frame in inspect.trace()[1:2] if frame.code_context]
+    return NotImplementedError(
+        f"score_mod could not be traced{''.join(f' at `{line}`' for line in lines)}: {error}. "
+        "Its arguments stand for tensors, so use torch's functions on them, not those of math or NumPy"
+    )
+
+
+def _operands(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    values = (*args, *kwargs.values())
+    return [each for value in values for each in (value if isinstance(value, (tuple, list)) else (value,))]
+
+
+class _Value(Traced):
+    __slots__ = ()
+    __array_ufunc__ = None  # so that a NumPy scalar on the left of an operator leaves it to us
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "_Value":
+        last = args[-1] if args else None  # most calls index a tensor
+        tape = (last if type(last) is cls else next(x for x in _operands(args, kwargs or {}) if type(x) is cls)).tape
+        return cls(tape, tape.add(function.__name__, function is torch.Tensor.where, args, kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise unsupported(f"`.{name}`")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        tape = self.tape
+        return kind_on_tape(tape.text(self), tuple([(tuple(x.shape), x.dtype) for x in tape.tensors]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.tape.like.device
+
+    def __bool__(self) -> NoReturn:
+        raise UnsupportedError(
+            "score_mod uses a traced value in `if`, `and`, `or`, `not`, `min`, `max` or a loop. "
+            "Use torch.where, &, |, ~, torch.minimum and torch.maximum"
+        )
+
+    __iter__ = __bool__
+
+
+def _method(name: str) -> Callable[..., _Value]:
+    def method(*args: Any, **kwargs: Any) -> _Value:
+        tape = args[0].tape
+        return _Value(tape, tape.add(name, True, args, kwargs))
+
+    return method
+
+
+for _name in (
+    *(f"__{prefix}{name}__" for name in BINARY_OPERATORS for prefix in ("", "r", "i")),
+    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem")),
+    *(name for name in dir(torch.Tensor) if name[0] != "_" and callable(getattr(torch.Tensor, name))),
+):
+    setattr(_Value, _name, _method(_name))
+
+
+class _TensorStandIns(TorchFunctionMode):
+    """Empty scalars, one for each number on the tape. Nothing reads them, so torch.compile drops them."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+        self.tensors = [torch.empty((), dtype=input_kind(name), device=tape.like.device) for name in INPUTS]
+
+    def traced(self, value: Any) -> Any:
+        """What the tape takes for it."""
+        if isinstance(value, tuple):
+            return tuple([self.traced(each) for each in value])
+        if isinstance(value, torch.Tensor):
+            found = [number for number, each in enumerate(self.tensors) if each is value]
+            return Traced(self.tape, found[-1]) if found else value
+        if isinstance(value, (int, float)) and not isinstance(value, bool):
+            from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+            return guard_scalar(value)
+        return value
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = f"{function.__name__}", kwargs or {}  # formatted, or torch.compile may not see a string
+        tensors = [each for each in _operands(args, kwargs) if isinstance(each, torch.Tensor)]
+        if name == "__get__" or not any(isinstance(self.traced(each), Traced) for each in tensors):
+            return function(*args, **kwargs)
+        # Running it on ones gives the result's dtype.
+        result = (
+            args[0]
+            if name == "__getitem__"
+            else function(*[_one(each) for each in args], **{key: _one(each) for key, each in kwargs.items()})
+        )
+        if not isinstance(result, torch.Tensor):
+            raise unsupported(f"`{name}` on a traced value")
+        keywords = {key: self.traced(each) for key, each in kwargs.items()}
+        self.tape.add(name, function is torch.Tensor.where, self.traced(tuple(args)), keywords)
+        self.tensors.append(torch.empty((), dtype=result.dtype, device=self.tape.like.device))
+        return self.tensors[-1]
+
+
+def _one(value: Any) -> Any:
+    return torch.ones((), dtype=value.dtype, device="cpu") if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,100 @@
+"""The tape: a hook's operations as text, and the tensors that it reads. What the operations mean is left to lower.py.
+
+The text is a Python literal, `calls, result`. A call is `(name, is_method, arguments, keywords)`. An integer there is
+one of the hook's five arguments or the result of an earlier call, and a list tags a number, a dtype or a tensor.
+Text is quick to write and to compare, and an operator can take it.
+"""
+
+import numbers
+from typing import Any
+
+import torch
+
+from .steps import INPUTS, unsupported
+
+
+class Traced:
+    """One of the hook's arguments, or something that it made of them."""
+
+    __slots__ = ("number", "tape")
+
+    def __init__(self, tape: "Tape", number: int) -> None:
+        self.tape, self.number = tape, number
+
+
+class Tape:
+    """torch.compile can follow all of it."""
+
+    __slots__ = ("calls", "like", "tensors")
+
+    def __init__(self, like: Any) -> None:
+        self.like = like  # a tensor on the hook's device
+        self.calls: list[str] = []
+        self.tensors: list[torch.Tensor] = []
+
+    def add(self, name: str, is_method: bool, arguments: Any, keywords: Any = None) -> int:
+        """Returns the number of the call's result."""
+        named = "".join([f"'{key}':{self.write(each)}," for key, each in keywords.items()]) if keywords else ""
+        written = ""
+        for each in arguments:
+            written += f"{each.number}," if isinstance(each, Traced) else f"{self.write(each)},"
+        self.calls.append(f"('{name}',{is_method},({written}),{{{named}}}),")
+        return _LAST_INPUT + len(self.calls)
+
+    def text(self, result: Any) -> str:
+        if not isinstance(result, (Traced, torch.Tensor, int, float, numbers.Real)):
+            raise TypeError(f"score_mod must return a score, got {type(result).__name__}")
+        return f"({''.join(self.calls)}),{self.write(result)}"
+
+    def write(self, value: Any) -> str:
+        if isinstance(value, Traced):
+            return f"{value.number}"
+        if isinstance(value, torch.Tensor):
+            for number, known in enumerate(self.tensors):
+                if known is value:
+                    return _write_tensor(number)
+            self.tensors.append(value)
+            return _write_tensor(len(self.tensors) - 1)
+        if isinstance(value, tuple):
+            return "(" + "".join([f"{self.write(each)}," for each in value]) + ")"
+        if value is None or isinstance(value, bool):
+            return f"{value}"
+        if isinstance(value, (int, float, numbers.Real)):
+            return _write_number(value)
+        if isinstance(value, torch.dtype):
+            return f"['dtype','{value}']"
+        if isinstance(value, (str, torch.device)):
+            return repr(f"{value}")
+        raise unsupported(f"a {type(value).__name__}")
+
+
+_LAST_INPUT = len(INPUTS) - 1
+
+
+def _write_tensor(number: int) -> str:
+    return f"['tensor',{number}]"
+
+
+def _write_number(value: Any) -> str:
+    if isinstance(value, bool):
+        return f"{value}"
+    if isinstance(value, (int, numbers.Integral)):
+        return f"['int',{int(value)}]"
+    return f"['float','{float(value)}']"
+
+
+def with_host_scalars_read(text: str, tensors: tuple[torch.Tensor, ...]) -> tuple[str, tuple[torch.Tensor, ...]]:
+    """PyTorch lets a CPU tensor with no axes meet CUDA tensors. No kernel could read one, so it becomes a number."""
+    kept: list[torch.Tensor] = []
+    for number, tensor in enumerate(tensors):
+        is_number = tensor.ndim == 0 and tensor.is_cpu and not tensor.is_complex()
+        text = text.replace(
+            _write_tensor(number), _write_number(tensor.item()) if is_number else _write_tensor(len(kept))
+        )
+        kept += [] if is_number else [tensor]
+    return text, tuple(kept)
+
+
+def shifted(text: str, first_batch: int, first_head: int) -> str:
+    """For a shard, whose hook must see the indices of the whole."""
+    return f"{text},{first_batch},{first_head}"

@@ -1,1 +1,0 @@
-"""The host side of each kernel: its variants, its parameters and its launcher. Inputs are already validated."""

@@ -1,0 +1,111 @@
+"""Fills the kernel cache ahead of time."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import torch
+
+from .._attention.kernels.tiles import HEAD_DIMS
+from .._base.checks import check_flag, is_integer
+from .._base.dtypes import DTYPE_NAMES, FP8_STORAGE
+from .._base.sizes import MAX_HEAD_DIM
+from .._jit import cache, compiler
+from .._jit.program import Program
+from .sample_calls import Usage, programs_for
+
+FEATURES = (
+    "varlen",
+    "window_size",
+    "softcap",
+    "sinks",
+    "mask",
+    "paged",
+    "backward",
+    "deterministic",
+    "merge_states",
+    "sampling",
+    "segment_gemm",
+)
+
+
+def precompile(
+    *,
+    dtypes: Iterable[torch.dtype] | None = None,
+    head_dims: Iterable[int | tuple[int, int]] | None = None,
+    causal: bool | None = None,
+    features: Iterable[str] = (),
+    cache_dtype: torch.dtype | None = None,
+    fp8: bool = False,
+    fast_softmax: bool = False,
+    jobs: int | None = None,
+    progress: bool = True,
+) -> int:
+    """Compiles into the disk cache, in parallel, every kernel that such calls can need at any length. Needs no GPU.
+
+    Args:
+        dtypes: those of the inputs. None means all.
+        head_dims: numbers, or pairs of Q's and V's. None means 64, 128 and 256.
+        causal: None means both.
+        features: what the calls use together, out of "varlen", "window_size", "softcap", "sinks", "mask", "paged",
+            "backward" and "deterministic". "merge_states", "sampling" and "segment_gemm" add those kernels.
+        cache_dtype: that of a paged FP8 cache.
+        fp8, fast_softmax: add the kernels for those options of `forward`.
+        jobs: by default, one for each core.
+        progress: print a line on stderr for each kernel.
+
+    Returns:
+        How many kernels were not in the cache yet.
+
+    Example:
+        >>> new = fa3.precompile(dtypes=[torch.bfloat16], head_dims=[128], causal=True, progress=False)
+    """
+    masks = (False, True) if causal is None else (check_flag("causal", causal),)
+    if jobs is not None and (not is_integer(jobs) or jobs < 1):
+        raise ValueError(f"jobs must be a positive integer or None, got {jobs!r}")
+    precision = check_flag("fp8", fp8), check_flag("fast_softmax", fast_softmax)
+    names = _choices("features", features or (), FEATURES)
+    if cache_dtype is not None and (cache_dtype not in FP8_STORAGE or "paged" not in names):
+        raise ValueError(
+            f'cache_dtype must be None, or with the feature "paged" one of {FP8_STORAGE}, got {cache_dtype!r}'
+        )
+    dims = _dim_pairs(HEAD_DIMS if head_dims is None else head_dims)
+    chosen = _choices("dtypes", dtypes, tuple(DTYPE_NAMES))
+    usages = (
+        Usage(dtype, *pair, masks, frozenset(names), cache_dtype, *precision) for dtype in chosen for pair in dims
+    )
+    return compile_missing([program for usage in usages for program in programs_for(usage)], jobs, progress)
+
+
+def _dim_pairs(given: Any) -> list[tuple[int, int]]:
+    pairs = (
+        [dim if isinstance(dim, tuple | list) else (dim, dim) for dim in given] if isinstance(given, Iterable) else [()]
+    )
+    if not all(len(pair) == 2 and all(is_integer(dim) and 1 <= dim <= MAX_HEAD_DIM for dim in pair) for pair in pairs):
+        raise ValueError(f"head_dims must be a list of numbers from 1 to {MAX_HEAD_DIM}, or of pairs, got {given!r}")
+    return [(int(pair[0]), int(pair[-1])) for pair in pairs]
+
+
+def _choices(name: str, given: Any, accepted: tuple[Any, ...]) -> list[Any]:
+    if given is None:
+        return list(accepted)
+    chosen = list(given) if isinstance(given, Iterable) else None
+    if chosen is None or any(item not in accepted for item in chosen):
+        raise ValueError(f"{name} must be a list drawn from {accepted}, got {given!r}")
+    return chosen
+
+
+def compile_missing(programs: Iterable[Program], jobs: int | None = None, progress: bool = True) -> int:
+    missing = [program for program in dict.fromkeys(programs) if cache.read(program) is None]
+    # NVRTC releases the interpreter's lock, so threads are enough.
+    pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+    try:
+        running = {pool.submit(compiler.compile_source, program.source): program for program in missing}
+        for count, future in enumerate(as_completed(running), 1):
+            cache.write(running[future], future.result().cubin)
+            if progress:
+                cache.announce(f"[{count}/{len(missing)}] compiled {running[future].title}")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return len(missing)

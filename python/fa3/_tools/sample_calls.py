@@ -1,0 +1,131 @@
+"""Finds the kernels that a kind of use needs, by asking the real planners about calls of many sizes."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .._attention.call import NO_WINDOW, Call
+from .._attention.gradients import BACKWARD
+from .._attention.run import FORWARD
+from .._base.dtypes import FLOATS, FP8, FP8_STORAGE, SIXTEEN_BITS
+from .._base.operation import Operation
+from .._base.plan import Gpu
+from .._base.spec import Spec, contiguous_strides
+from .._jit.launch import placeholder
+from .._jit.program import Program
+from .._operations.append import APPEND, AppendCall
+from .._operations.merge import MERGE, MergeCall
+from .._operations.rotary import ROTARY, RotaryCall
+from .._operations.segment_gemm import SEGMENT_GEMM, GemmCall
+from ..sampling._calls import CHAIN, FILTER, ChainCall, FilterCall
+
+# The sizes lie on both sides of every threshold of the planners, and so far that the GPU's own size does not matter.
+# A test draws random calls, and fails if any of them needs a kernel that these do not.
+_GPU = Gpu(132, lambda _, size: 132 // size)
+_QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (128, 65536), (1, 512), (1, 4)
+_WINDOWS = (NO_WINDOW, (-1, 0), (100, 0), (30000, 0))  # a window that hides nothing, or only the future, is no window
+_PAGE_SIZES, _GEMM_WIDTHS = (1, 16), (64, 128, 256)
+
+Sample = tuple[Operation[Any], Any]
+
+
+class Usage(NamedTuple):
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    causal: tuple[bool, ...]
+    features: frozenset[str]
+    cache_dtype: torch.dtype | None
+    fp8: bool
+    fast_softmax: bool
+
+
+def programs_for(usage: Usage) -> Iterator[Program]:
+    for operation, call in itertools.chain(_attention(usage), _around_the_cache(usage), _others(usage)):
+        plan = operation.make_plan(operation.check(call), _GPU, list(operation.take_apart(call)[2]))
+        yield from plan.programs if plan else ()
+
+
+def _tensor(dtype: torch.dtype, *shape: int) -> Any:
+    return Spec(shape, contiguous_strides(shape), dtype, torch.device("cpu"), placeholder(0))
+
+
+def _integers(*shape: int) -> Any:
+    return _tensor(torch.int32, *shape)
+
+
+def _shapes(usage: Usage) -> Iterator[Call]:
+    dtype, dims, ragged = usage.dtype, (usage.head_dim, usage.value_dim), "varlen" in usage.features
+    for queries, keys, kv_heads, group in itertools.product(_QUERIES, _KEYS, _STREAMS, _GROUPS):
+        q, offsets = _tensor(dtype, *(1,) * (not ragged), queries, kv_heads * group, dims[0]), _integers(2)
+        if "paged" not in usage.features:
+            k, v = (_tensor(dtype, *(1,) * (not ragged), keys, kv_heads, dim) for dim in dims)
+            yield Call(q, k, v, kind="ragged", cu_seqlens_q=offsets, cu_seqlens_k=offsets) if ragged else Call(q, k, v)
+            continue
+        for page_size in _PAGE_SIZES:
+            k, v = (_tensor(usage.cache_dtype or dtype, 9, page_size, kv_heads, dim) for dim in dims)
+            cache = {"kind": "paged", "page_table": _integers(1, keys // page_size), "cache_seqlens": _integers(1)}
+            # A server with ragged batches still makes dense calls for pure decoding.
+            if queries == 1 or not ragged:
+                yield Call(q.with_axes(4), k, v, **cache)
+            if ragged:
+                yield Call(q, k, v, cu_seqlens_q=offsets, **cache)
+
+
+def _attention(usage: Usage) -> Iterator[Sample]:
+    features, is_wide = usage.features, usage.dtype != FP8
+    windows = _WINDOWS if "window_size" in features else (NO_WINDOW,)
+    precisions = [
+        (fp8, fast)
+        for fp8, fast in itertools.product({False, usage.fp8}, {False, usage.fast_softmax})
+        if not (fast and not fp8 and is_wide) and not ("paged" in features and (fp8 or fast))
+    ]
+    for call, causal, window, (fp8, fast) in itertools.product(_shapes(usage), usage.causal, windows, precisions):
+        heads = call.q.shape[-2]
+        call = call._replace(causal=causal, window_size=window, fp8=fp8, fast_softmax=fast)
+        call = call._replace(
+            softcap=float("softcap" in features),
+            sinks=_tensor(torch.float32, heads) if "sinks" in features else None,
+            deterministic="deterministic" in features,
+        )
+        for mask_heads in {1, heads} if "mask" in features else (0,):
+            masked = call._replace(mask=_tensor(torch.bool, mask_heads, 1, 1)) if mask_heads else call
+            yield FORWARD, masked
+            if features & {"backward", "deterministic"} and is_wide and "paged" not in features:
+                out = _tensor(usage.dtype, *call.q.shape[:-1], usage.value_dim)
+                yield BACKWARD, masked._replace(out=out, dout=out, lse=_tensor(torch.float32, heads, call.q.shape[-3]))
+
+
+def _around_the_cache(usage: Usage) -> Iterator[Sample]:
+    """Appending, from every dtype that the cache takes, and the rotary embedding of fa3.compat."""
+    if "paged" not in usage.features:
+        return
+    storage, dims = usage.cache_dtype or usage.dtype, (usage.head_dim, usage.value_dim)
+    sources = (
+        {storage, *(SIXTEEN_BITS if usage.dtype == FP8 else (usage.dtype,))} if storage in FP8_STORAGE else {storage}
+    )
+    for source in sources:
+        caches, tokens = ([_tensor(dtype, 1, 1, 1, dim) for dim in dims] for dtype in (storage, source))
+        # Tokens that are not aligned take another kernel.
+        for k in (tokens[0], tokens[0]._replace(misalignment=source.itemsize)):
+            yield APPEND, AppendCall(caches[0], caches[1], k, tokens[1], _integers(1, 1), _integers(1))
+    for dtype, table_dtype in itertools.product({usage.dtype, *sources}, FLOATS):
+        table = _tensor(table_dtype, 1, 1)
+        yield ROTARY, RotaryCall(_tensor(dtype, 1, 1, 1, 2), table, table, _integers(1), None, True, True)
+
+
+def _others(usage: Usage) -> Iterator[Sample]:
+    # FP8 inputs have BF16 outputs.
+    for dtype in (torch.float32, usage.dtype if usage.dtype != FP8 else torch.bfloat16):
+        if "merge_states" in usage.features:
+            yield MERGE, MergeCall(_tensor(dtype, 2, 1, 1, 8), _tensor(torch.float32, 2, 1, 1))
+        if "sampling" in usage.features:
+            probs, uniforms = _tensor(dtype, 1, 2, 8), _tensor(torch.float64, 1, 2)
+            yield FILTER, FilterCall(_tensor(dtype, 1, 8), 0, 1.0, None)
+            yield CHAIN, ChainCall(_tensor(dtype, 1, 1, 8), _integers(1, 1), probs, uniforms)
+    if "segment_gemm" in usage.features and usage.dtype != FP8:
+        for width in _GEMM_WIDTHS:
+            for weights in (_tensor(usage.dtype, 1, 64, width), _tensor(usage.dtype, 1, width, 64).transpose(1, 2)):
+                yield SEGMENT_GEMM, GemmCall(_tensor(usage.dtype, 65536, 64), weights, _integers(2))
