@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa3
 from fa3._hooks.lower import lower
@@ -150,6 +151,28 @@ def check(q, k, v, *offsets, tolerance=None, **options):
     lse_slack = None if quantized else (0.1, 1e-3) if q.dtype == FP8 else _LSE_SLACK
     compare((out, lse), (want, want_lse), tolerance, lse_slack, options.get("softcap"))
     return out, lse
+
+
+class OperatorCalls(TorchDispatchMode):
+    """Keeps the calls of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "fa3":
+            self.seen.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+def opcheck(work):
+    """Runs PyTorch's checks on each call of an operator that `work` makes."""
+    with OperatorCalls() as calls:
+        work()
+    assert calls.seen
+    for operator, args in calls.seen:
+        torch.library.opcheck(operator, args)
 
 
 def hook_steps(score_mod):

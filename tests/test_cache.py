@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import io
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -49,6 +51,44 @@ def test_an_unwritable_cache_is_a_warning_except_to_precompile(folder):
         assert cache.cubin(PROGRAM).startswith(b"\x7fELF")
     with pytest.raises(OSError):
         compile_missing([PROGRAM])
+
+
+def test_threads_that_need_one_kernel_compile_it_once(capsys):
+    with ThreadPoolExecutor(16) as pool:
+        assert len(set(pool.map(cache.cubin, [transpose_program(16)] * 16))) == 1
+    assert capsys.readouterr().err.count("compiling") == 1
+
+
+@pytest.mark.parametrize(("name", "inside"), [("FA3_CACHE_DIR", "kc"), ("XDG_CACHE_HOME", "kc/fa3")])
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, name, inside):
+    monkeypatch.delenv("FA3_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(name, "~/kc")
+    cache.cubin(PROGRAM)
+    assert len(list((tmp_path / inside).iterdir())) == 1
+
+
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "None"])
+def test_compiling_needs_no_stderr(monkeypatch, capsys, closed):
+    stream = io.StringIO()
+    stream.close()
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", stream if closed else None)
+        assert (
+            cache.cubin(PROGRAM) and compile_missing([dataclasses.replace(PROGRAM, source=PROGRAM.source + " ")]) == 1
+        )
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(("version", "advice"), [("12.9.4", "nvrtc-cu12"), ("13.0.3", "nvrtc>=13,<14")])
+def test_a_missing_nvrtc_names_the_package_for_this_cuda(monkeypatch, version, advice):
+    def fail():
+        raise RuntimeError("Failure finding libnvrtc.so.12 or libnvrtc.so.13")
+
+    monkeypatch.setattr(toolchain.bindings, "__version__", version)
+    monkeypatch.setattr(toolchain.nvrtc, "nvrtcVersion", fail)
+    with pytest.raises(toolchain.ToolchainError, match=f"Run: pip install .*{advice}"):
+        toolchain.nvrtc_version.__wrapped__()
 
 
 def test_the_key_follows_the_headers_but_not_their_place(tmp_path, monkeypatch):

@@ -3,12 +3,12 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fa3
+from fa3._operations.append import APPEND
 from paged import Batch
-from support import BF16, FP8, FP16, make_inputs, make_ragged
+from support import BF16, FP8, FP16, OperatorCalls, make_inputs, make_ragged
 from test_score_mod import HOOKS, alibi, relative_bias
 
 pytestmark = pytest.mark.slow
@@ -35,19 +35,6 @@ def assert_same(got, want):
     assert len(got) == len(want) and all(map(torch.equal, got, want))
 
 
-class Calls(TorchDispatchMode):
-    """Keeps the calls of our operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "fa3":
-            self.seen.append((operator, args))
-        return operator(*args, **kwargs or {})
-
-
 def test_opcheck(device):
     batch, sinks = Batch(device, [1, 30], [50, 90]), torch.randn(2, device=device)
     cache, mask = (
@@ -66,7 +53,7 @@ def test_opcheck(device):
         fa3.forward(*narrow[:2], fa3.transpose_v(narrow[2]), mask=fa3.pack_mask(mask), k_descale=0.5)
 
     hook = alibi(2, device)
-    with Calls() as calls:
+    with OperatorCalls() as calls:
         with_gradients(train, *make_inputs(device), sinks)
         with_gradients(lambda *inputs: fa3.forward_varlen(*inputs, deterministic=True), *ragged)
         serve()
@@ -197,3 +184,89 @@ def test_checkpointing(device, reentrant, compile_it):
     inputs = [x.requires_grad_() for x in make_inputs(device)]
     (compiled(recomputed) if compile_it else recomputed)(*inputs).float().square().sum().backward()
     assert_same([x.grad for x in inputs], with_gradients(attend, *inputs)[1:])
+
+
+def _unknown_longest(q, k, v, offsets, number):
+    return fa3.forward_varlen(q, k, v, offsets, offsets, max_seqlen_q=offsets.diff().max().item(), deterministic=True)
+
+
+def _unknown_window(q, k, v, offsets, number):
+    return fa3.forward(q[None], k[None], v[None], window_size=(offsets[1].item(), 0), deterministic=True)
+
+
+def _unknown_scale(q, k, v, offsets, number):
+    return fa3.forward(q[None], k[None], v[None], softmax_scale=number.item(), deterministic=True)
+
+
+def _unknown_tokens(q, k, v, offsets, number):
+    kept = (torch.arange(len(q), device=q.device) < offsets[1]).nonzero()[:, 0]
+    return fa3.forward_varlen(q[kept], k[kept], v[kept], offsets[:2], offsets[:2], deterministic=True).sum(0)
+
+
+def _unknown_upstream_longest(q, k, v, offsets, number):
+    longest, used = offsets.diff().max(), offsets.diff() - 1
+    return fa3.compat.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, used, deterministic=True)
+
+
+def _unknown_splits_and_top_k(q, k, v, offsets, number):
+    q, k, v, count = q.detach(), k.detach(), v.detach(), offsets[1].item()
+    out = fa3.forward_paged(q[None], k[None], v[None], offsets[None, :1], offsets[2:], num_splits=count)
+    return fa3.sampling.top_k_renorm_probs(out[0, 0].abs(), count)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        _unknown_longest,
+        _unknown_window,
+        _unknown_scale,
+        _unknown_tokens,
+        _unknown_upstream_longest,
+        _unknown_splits_and_top_k,
+    ],
+)
+def test_values_that_are_unknown_at_compile_time(device, function, backend):
+    counter = CompileCounterWithBackend(backend)
+    graph = compiled(function, counter)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        for first in (30, 77, 5):
+            q, k, v, offsets, _ = make_ragged(device, BF16, [first, 100 - first])
+            inputs, results = [x.requires_grad_() for x in (q, k, v)], []
+            for each in (graph, function):
+                out = each(*inputs, offsets, torch.tensor(first / 512, device=device))
+                results.append((out, *(torch.autograd.grad(out.sum(), inputs) if out.requires_grad else ())))
+            torch.testing.assert_close(*results)
+    assert counter.frame_count == 1
+
+
+VIEWS = {
+    "selected": lambda cache: (cache[0], cache[1]),
+    "unbound": lambda cache: cache.unbind(0),
+    "interleaved": lambda cache: cache.view(64, 2, 16, 2, 128).unbind(1),
+    "heads first": lambda cache: cache.view(2, 64, 2, 16, 128).transpose(2, 3).unbind(0),
+}
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["viewed inside", "viewed outside"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("views", VIEWS)
+def test_caches_that_are_views_of_one_buffer_are_written_in_place(device, views, dynamic, inside):
+    def serve(q, new, *caches):
+        caches = VIEWS[views](*caches) if inside else caches
+        fa3.append_kv(new, -new, *caches, table, lengths)
+        return fa3.forward_paged(q, *caches, table, lengths + 1)
+
+    def step(function, cache):
+        return function(q, new, *((cache,) if inside else VIEWS[views](cache)))
+
+    q, new, _ = make_inputs(device, batch=3, queries=1)
+    table, lengths = torch.arange(15, device=device).int().view(3, 5), torch.tensor([3, 40, 7], device=device).int()
+    ours = torch.randn(2, 64, 16, 2, 128, device=device).bfloat16()
+    theirs, graph = ours.clone(), compiled(serve, "inductor", dynamic=dynamic)
+    assert_same((step(graph, ours), ours), (step(serve, theirs), theirs))
+    with pytest.MonkeyPatch.context() as patch:
+        written, run = [], APPEND.run
+        patch.setattr(APPEND, "run", lambda *each: written.extend(x.data_ptr() for x in each[1][:2]) or run(*each))
+        step(graph, ours)
+    assert written == [x.data_ptr() for x in VIEWS[views](ours)]

@@ -84,8 +84,7 @@ def test_serving(stand_in, precompiled, seed):
             options |= {"cu_seqlens_q": empty(batch + 1), "max_seqlen_q": pick.choice([None, 1, 50])}
             fa3.forward_paged(empty(size(pick, 2000), heads, 64, dtype=dtype), *cache, **options)
         else:
-            queries = 1 if "varlen" in features else size(pick, 300)
-            fa3.forward_paged(empty(batch, queries, heads, 64, dtype=dtype), *cache, **options)
+            fa3.forward_paged(empty(batch, size(pick, 300), heads, 64, dtype=dtype), *cache, **options)
         source = pick.choice([BF16, FP16, FP8]) if dtype == FP8 else dtype
         new = torch.empty(batch, 1, kv_heads, 65, dtype=source)[..., 1:] if seed % 2 else caches[0, :, :1].to(source)
         fa3.append_kv(new, new, *cache)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fa3 import sampling
-from support import BF16, FP16
+from support import BF16, FP16, opcheck
 
 
 def random_probs(shape, device, sharpness=3.0, dtype=torch.float32):
@@ -218,10 +218,9 @@ def test_one_graph_under_torch_compile(device):
 
 def test_opcheck(device):
     probs, top_k, chain = step_inputs(device)
-    uniforms = torch.rand(32, 3, dtype=torch.float64, device=device)
-    torch.library.opcheck(torch.ops.fa3.filter_probs, (probs, top_k, 0, None, 0.5, uniforms[:, 0].contiguous()))
-    torch.library.opcheck(torch.ops.fa3.filter_probs, (probs, None, 3, None, 1.0, None))
-    torch.library.opcheck(torch.ops.fa3.verify_chain, (*chain, uniforms))
+    opcheck(lambda: sampling.top_k_top_p_sampling_from_probs(probs, top_k, 0.5))
+    opcheck(lambda: sampling.top_k_renorm_probs(probs, 3))
+    opcheck(lambda: sampling.chain_speculative_sampling(*chain))
 
 
 @pytest.mark.gpu

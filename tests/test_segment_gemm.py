@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fa3
-from support import BF16, FP16, draw, offsets_of
+from support import BF16, FP16, draw, offsets_of, opcheck
 
 
 def make(device, lengths, d_in, d_out, dtype=BF16, row_major=True, count=None, data="noise", margins=(0, 0)):
@@ -94,7 +94,7 @@ def test_one_graph_under_torch_compile(device):
     compiled = torch.compile(fa3.segment_gemm, fullgraph=True, dynamic=True, backend="aot_eager")
     check(*make(device, [30, 7], 64, 32), run=compiled)
     check(*make(device, [3, 0, 70], 64, 20), torch.tensor([1, 0, 1], device=device), run=compiled)
-    torch.library.opcheck(torch.ops.fa3.segment_gemm, (*make(device, [1], 64, 20), None))
+    opcheck(lambda: fa3.segment_gemm(*make(device, [1], 64, 20)))
 
 
 @pytest.mark.gpu

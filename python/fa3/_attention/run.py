@@ -122,11 +122,7 @@ class Forward(AttentionOperation):
         return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
 
     def differentiable_fields(self, call: Call) -> Collection[str]:
-        return (
-            ()
-            if call.kind == "paged" or getattr(call.q, "dtype", None) == FP8 or getattr(call.v, "dtype", None) == FP8
-            else ("q", "k", "v", "sinks")
-        )
+        return () if call.kind == "paged" or getattr(call.q, "dtype", None) == FP8 else ("q", "k", "v", "sinks")
 
     def gradients(self, call: Call, results: Results, grads: Results) -> dict[str, Any]:
         (out, lse), (dout, dlse) = results, grads

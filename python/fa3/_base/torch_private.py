@@ -18,12 +18,17 @@ empty_on_gpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strid
 # Takes a GPU's index. A build without CUDA lacks it, and never needs it.
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-is_transforming = torch._C._are_functorch_transforms_active  # within torch.func or torch.vmap
 
 
 def is_intercepted() -> bool:
     """Whether torch.compile, a tracer, a dispatch mode, a function transform or forward-mode AD is watching."""
     return _is_dynamo_compiling() or _included_keys().raw_repr() & _INTERCEPTING != 0 or forward_ad._current_level >= 0
+
+
+def is_in_func_grad() -> bool:
+    """Whether this runs inside torch.func.grad, or a transform that is built on it."""
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return any(each.key() == torch._C._functorch.TransformType.Grad for each in transforms)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

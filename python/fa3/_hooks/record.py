@@ -24,7 +24,8 @@ def record(score_mod: Any, like: Any) -> tuple[str, tuple[torch.Tensor, ...]]:
         raise TypeError(f"score_mod must be a function of {INPUTS}, got {type(score_mod).__name__}")
     tape = Tape(like)
     if torch.compiler.is_dynamo_compiling():
-        with _TensorStandIns(tape) as mode:
+        mode = _TensorStandIns(tape)
+        with mode:
             score = score_mod(*mode.tensors)
         result = mode.traced(score)
     else:

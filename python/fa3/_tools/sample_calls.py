@@ -67,9 +67,7 @@ def _shapes(usage: Usage) -> Iterator[Call]:
         for page_size in _PAGE_SIZES:
             k, v = (_tensor(usage.cache_dtype or dtype, 9, page_size, kv_heads, dim) for dim in dims)
             cache = {"kind": "paged", "page_table": _integers(1, keys // page_size), "cache_seqlens": _integers(1)}
-            # A server with ragged batches still makes dense calls for pure decoding.
-            if queries == 1 or not ragged:
-                yield Call(q.with_axes(4), k, v, **cache)
+            yield Call(q.with_axes(4), k, v, **cache)  # also in a server with ragged batches, for pure decoding
             if ragged:
                 yield Call(q, k, v, cu_seqlens_q=offsets, **cache)
 

@@ -11,6 +11,7 @@ from .._base.checks import check_dtype, check_rank, check_same_device, check_sha
 from .._base.descales import Descale
 from .._base.offsets import check_offset_tensor
 from .._base.pages import CACHE_DTYPES, check_cache
+from .._base.torch_private import is_intercepted
 from .._operations.append import append_kv
 from .._operations.rotary import ROTARY, RotaryCall
 from ._arguments import (
@@ -161,7 +162,7 @@ def _find_cache(
 
 def _check_before_appending(q: torch.Tensor, cache: Cache, offsets: Any, options: dict[str, Any]) -> None:
     """So that a call that is refused leaves the cache as it was."""
-    if not torch.compiler.is_compiling():
+    if not is_intercepted():  # sizes may then be symbolic
         pages: dict[str, Any] = {"kind": "paged", "page_table": cache.table, "cache_seqlens": cache.lengths}
         FORWARD.check_ahead(Call(q, cache.k, cache.v, cu_seqlens_q=offsets, **pages, **options))
 
