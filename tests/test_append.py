@@ -71,6 +71,28 @@ def test_the_new_tokens_may_lie_in_the_cache(device):
     assert torch.equal(caches[:, :, 1:], want)
 
 
+def test_caches_that_share_memory_are_refused(device):
+    buffer, (k, v) = torch.zeros(2, 9, 1, 32, device=device).bfloat16(), draw((2, 1, 2, 1, 16), device).bfloat16()
+    zero = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    fa3.append_kv(k, v, buffer[..., :16], buffer[..., 16:], zero, zero[0])
+    assert torch.equal(buffer[0, :2], torch.cat([k, v], 3)[0])
+    for caches in (
+        (buffer[..., :16],) * 2,
+        (buffer[..., :16], buffer[..., 8:24]),
+        (buffer[:, 1:, :, :16], buffer[:, :8, :, :16]),
+    ):
+        with pytest.raises(ValueError, match="v_cache shares memory with k_cache"):
+            fa3.append_kv(k, v, *caches, zero, zero[0])
+
+
+@pytest.mark.parametrize("value_dim", [16, 32])
+def test_v_may_be_the_first_channels_of_k(device, value_dim):
+    cache, k = torch.zeros(2, 9, 1, 32, device=device).bfloat16(), draw((1, 2, 1, 32), device).bfloat16()
+    zero = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    fa3.append_kv(k, k[..., :value_dim], cache, cache[..., :value_dim], zero, zero[0])
+    assert torch.equal(cache[0, :2], k[0])
+
+
 BAD_VALUES = [  # request 1's row of the table, and its length
     ([2, 3], 7, "request 1 needs positions 7 to 8 by cache_seqlens, but page_table holds 0 to 7"),
     ([2, 3], -1, "request 1 needs positions -1 to 0"),

@@ -1,12 +1,18 @@
 """The Python samples of each page run, one after the other, and its links lead somewhere."""
 
+import doctest
+import inspect
 import re
 
 import pytest
+import torch
 import torch.distributed as dist
 
+import fa3
 from support import ROOT
+from test_released import public_functions
 
+FUNCTIONS = public_functions()
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -35,6 +41,22 @@ def test_samples_run(page, device, one_rank):
             pytest.skip(f"the samples ran up to one that needs a pretrained model: {error}")
     results = [names[name] for name in ("out", "tokens", "update") if name in names]
     assert results and all(result.isfinite().all() for result in results)
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if ".integrations." not in name or "torch" in name])
+def test_docstring_examples_run(name, device, one_rank, monkeypatch):
+    monkeypatch.setattr("fa3._tools.precompile.compile_missing", lambda *_: 0)
+    examples = doctest.DocTestParser().get_examples(FUNCTIONS[name].__doc__)
+    assert examples
+    exec("".join(each.source for each in examples).replace('"cuda"', f'"{device}"'), {"torch": torch, "fa3": fa3})
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_docstrings_have_arguments_result_and_example(name):
+    text, signature = FUNCTIONS[name].__doc__, inspect.signature(FUNCTIONS[name])
+    assert "Example:" in text
+    assert "Args:" in text or not signature.parameters
+    assert "Returns:" in text or signature.return_annotation is None
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

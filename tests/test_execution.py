@@ -104,6 +104,31 @@ def test_a_gpu_that_is_not_the_current_one():
     assert torch.cuda.current_device() == 0
 
 
+GREEN_CONTEXT = """
+import torch, fa3
+from support import make_inputs
+problems = [make_inputs("cuda", queries=queries, keys=4096, heads=8) for queries in (4096, 1)]
+wanted = [fa3.forward(q, k, -v) for q, k, v in problems]
+torch.cuda.synchronize()
+context = torch.cuda.green_contexts.GreenContext.create(num_sms=32, device_id=0)
+context.set_context()
+for (q, k, v), want in zip(problems, wanted):
+    new_v = -v
+    torch.cuda._sleep(50_000_000)
+    v.copy_(new_v)
+    assert torch.equal(fa3.forward(q, k, v), want)
+context.pop_context()
+print("checked")
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_waits_for_writes_in_a_green_context():
+    pytest.importorskip("torch.cuda.green_contexts")
+    assert "checked" in run_python("-c", GREEN_CONTEXT, cwd=ROOT / "tests")[0]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, FP8])
 def test_memory_beyond_the_outputs(dtype):

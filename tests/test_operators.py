@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import fa3
-from fa3._operations.append import APPEND
+from fa3._operations.append import Append
 from paged import Batch
 from support import BF16, FP8, FP16, OperatorCalls, make_inputs, make_ragged
 from test_score_mod import HOOKS, alibi, relative_bias
@@ -266,7 +266,7 @@ def test_caches_that_are_views_of_one_buffer_are_written_in_place(device, views,
     theirs, graph = ours.clone(), compiled(serve, "inductor", dynamic=dynamic)
     assert_same((step(graph, ours), ours), (step(serve, theirs), theirs))
     with pytest.MonkeyPatch.context() as patch:
-        written, run = [], APPEND.run
-        patch.setattr(APPEND, "run", lambda *each: written.extend(x.data_ptr() for x in each[1][:2]) or run(*each))
+        seen, run = set(), Append.run
+        patch.setattr(Append, "run", lambda *each: seen.update(x.data_ptr() for x in each[2][:2]) or run(*each))
         step(graph, ours)
-    assert written == [x.data_ptr() for x in VIEWS[views](ours)]
+    assert seen == {x.data_ptr() for x in VIEWS[views](ours)}

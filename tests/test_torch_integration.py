@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from fa3._attention.run import Forward
 from fa3.integrations.torch import activate, deactivate
 from support import BF16, FP16, TOLERANCE, error, make_inputs, make_ragged, ragged_reference, reference
 
@@ -23,12 +24,16 @@ class NoKernel:
         raise DeclinedError
 
 
+def cpu_kernel(operator, key, get_kernel=getattr(torch.library, "get_kernel", None)):  # noqa: B008
+    return get_kernel(operator, key) if operator is aten.scaled_dot_product_attention.default else NoKernel()
+
+
 @pytest.fixture
 def served(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr("fa3.integrations.torch._DISPATCH_KEY", "CPU")
         monkeypatch.setattr("fa3.integrations._aten.is_hopper", lambda _: True)
-        monkeypatch.setattr("torch.library.get_kernel", lambda *_: NoKernel())
+        monkeypatch.setattr("torch.library.get_kernel", cpu_kernel)
     yield device
     deactivate()
 
@@ -156,6 +161,54 @@ def test_what_is_declined(served):
         ):
             with pytest.raises(DeclinedError):
                 call()
+
+
+@pytest.fixture
+def our_calls(monkeypatch):
+    calls, run = [], Forward.run
+    monkeypatch.setattr(Forward, "run", lambda *each: calls.append(each[2]) or run(*each))
+    return calls
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("queries", "causal", "masked"), [(200, True, False), (1, False, False), (1, False, True), (70, False, True)]
+)
+@pytest.mark.parametrize("contiguous", [False, True])
+def test_eager_inference_takes_the_short_cut(served, our_calls, mode, queries, causal, masked, contiguous):
+    q, k, v = heads_first(served, contiguous=contiguous, queries=queries, keys=200, heads=4, kv_heads=2)
+    mask = torch.rand(2, 1, queries, 200, device=served) < 0.5 if masked else None
+    with mode(), activate():
+        out = sdpa(q, k, v, mask, is_causal=causal, scale=0.1, enable_gqa=True)
+        want = reference(*(x.transpose(1, 2) for x in (q, k, v)), causal, 0.1, mask=mask)[0].transpose(1, 2)
+    assert len(our_calls) == 1 and not our_calls[0].return_lse
+    assert error(out, want) < TOLERANCE[BF16] and out.squeeze().stride() == q.squeeze().stride()
+
+
+@torch.no_grad()
+def test_the_short_cut_leaves_broadcasts_and_errors_to_pytorch(served):
+    q, k, v = heads_first(served, queries=70, keys=200, heads=4, kv_heads=2)
+    calls = (
+        lambda: sdpa(q, k[:1], v[:1], enable_gqa=True),
+        lambda: sdpa(q, k[:, :1], v[:, :1]),
+        lambda: sdpa(q[0], k[0], v[0], enable_gqa=True),
+        lambda: sdpa(q, k, v, is_causal=True, enable_gqa=True),
+    )
+    wanted = [call() for call in calls]
+    with activate():
+        torch.testing.assert_close([call() for call in calls], wanted, atol=0.05, rtol=0.02)
+        with pytest.raises(RuntimeError):
+            sdpa(q, k, v)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_sdpa_compiles_while_active(served, mode):
+    inputs = heads_first(served)
+    torch.compiler.reset()
+    with mode(), activate():
+        out = torch.compile(lambda *x: sdpa(*x, is_causal=True) * 1, fullgraph=True)(*inputs)
+        assert error(out, top_left(True)(*inputs)) < TOLERANCE[BF16]
 
 
 @pytest.mark.gpu

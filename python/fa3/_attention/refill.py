@@ -9,7 +9,6 @@ from .._base.sizes import MAX_LENGTH
 from .._base.spec import Spec
 from .call import Call
 from .choice import decodes_only, splits_decoding
-from .inputs import Inputs
 from .kernels.decode import fill_keys
 from .policies.visibility import simplest_window
 from .problem import Problem
@@ -61,8 +60,7 @@ class Refills:
         if splits_decoding(visibility.most_keys_seen(keys)) != splits_decoding(visibility.most_keys_seen(old.keys)):
             return None
         assert plan is not None
-        inputs = Inputs(old.q, k, v, *old[3:7], keys, *old[8:])
-        stages = (plan.stages[0].refilled(fill_keys, inputs),)
+        stages = (plan.stages[0].refilled(fill_keys, k, v, keys),)
         # The problem keeps the old length. A run reads it only for ragged batches and for `out`.
         return Planned(problem, LoadedPlan(plan.buffers, stages, *plan[2:]), differentiable)
 

@@ -156,8 +156,10 @@ def _write(value: Any, found: _Numbers) -> str | None:
         parts = [_write(each, found) for each in value]
         return None if None in parts else "(" + "".join([f"{part}," for part in parts]) + ")"
     if is_integer(value) or (torch.jit.is_tracing() and getattr(value, "dtype", None) == torch.long):  # a traced size
-        integer = value if isinstance(value, (int, torch.SymInt)) else int(value)
-        found.integers.append(torch.sym_min(integer, 2**62))  # an operator takes 64 bits, and more would mean the same
+        # An operator takes 64 bits, and a larger integer would mean the same.
+        found.integers.append(
+            value if isinstance(value, torch.SymInt) else min(value if type(value) is int else int(value), 2**62)
+        )
         return f"[0,{len(found.integers) - 1}]"
     if isinstance(value, (float, numbers.Real, torch.SymFloat)):
         found.floats.append(value if isinstance(value, (float, torch.SymFloat)) else float(value))

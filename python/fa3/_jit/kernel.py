@@ -39,7 +39,9 @@ class LaunchConfig(ctypes.Structure):
 
 # Every kernel waits for its predecessor itself, so its launch and its prologue can overlap that one's end.
 _ATTRIBUTES = {
-    size: (LaunchAttribute * 2)((_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), (_CLUSTER_DIMENSION, (size, 1, 1)))
+    size: (LaunchAttribute * 2)(
+        LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)), LaunchAttribute(_CLUSTER_DIMENSION, (size, 1, 1))
+    )
     for size in (1, 2, 4, 8)
 }
 

@@ -72,19 +72,19 @@ def _pointer_words(params_type: Any) -> tuple[int, ...]:
 
 def load_stage(stage: Stage, device: int) -> LoadedStage:
     """Compiles what the cache lacks. The thread must have a context."""
-    params, launches, _ = stage
+    params, launches, params_type = stage.params, stage.launches, stage.params.__class__
     assert len(launches) <= _MOST_LAUNCHES
     maps = []
     for name, (encoding, address) in stage.tensor_maps.items():
         setattr(params, name, encode(encoding))
-        maps.append(((_PARAMS_START + getattr(type(params), name).offset) // _MAP_BYTES, *read_placeholder(address)))
+        maps.append(((_PARAMS_START + getattr(params_type, name).offset) // _MAP_BYTES, *read_placeholder(address)))
     configs = b"".join(bytes(kernel.configure(each)).ljust(_CONFIG_BYTES, b"\0") for each in launches)
     image = configs.ljust(_PARAMS_START, b"\0") + bytes(params)
     words = memoryview(image).cast("Q")
-    pointers = [(word, *read_placeholder(words[word])) for word in _pointer_words(type(params)) if words[word]]
+    pointers = [(word, *read_placeholder(words[word])) for word in _pointer_words(params_type) if words[word]]
     pointers += [((nth * _CONFIG_BYTES + LaunchConfig.stream.offset) // 8, _STREAM, 0) for nth in range(len(launches))]
     kernels = tuple(kernel.load(each.program, device) for each in launches)
-    return LoadedStage(image, tuple(pointers), tuple(maps), kernels, type(params))
+    return LoadedStage(image, tuple(pointers), tuple(maps), kernels, params_type)
 
 
 class _ThreadMemory(threading.local):

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -16,9 +16,10 @@ from .._base.operation import Operation, Planned, Tensors
 from .._base.pages import check_cache, find_slots
 from .._base.plan import PlanBuilder, Results
 from .._base.rows import Lengths, PerHead, Rows
-from .._base.sharding import Axes
+from .._base.sharding import Axes, is_sharded
 from .._base.signature import changed
 from .._base.spec import Spec, address_of
+from .._base.torch_private import pin_storage_offset, share_storage
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program
 
@@ -92,7 +93,8 @@ class AppendProblem(NamedTuple):
 
 
 class Append(Operation[AppendCall]):
-    name, call_type, result_count, written = "append_kv", AppendCall, 0, ("k_cache", "v_cache")
+    name, call_type, result_count = "append_kv", AppendCall, 0
+    written: ClassVar[tuple[str, ...]] = ("k_cache", "v_cache")
 
     def check(self, call: Any) -> AppendProblem:
         check_cache(call.k_cache, call.v_cache, call.page_table, call.cache_seqlens)
@@ -115,6 +117,8 @@ class Append(Operation[AppendCall]):
         if table.shape[0] == 0 or k.source.numel() == 0:
             return None
         params = AppendParams(k=Side.of(k), v=Side.of(v), heads=heads)
+        for name in {"k_cache", "v_cache"} - set(self.written):
+            getattr(params, name[0]).channels = 0
         params.lengths = Lengths(address_of(offsets and builder.contiguous(offsets)), tokens, table.shape[0])
         params.page_table, params.table_entries = table.address, table.shape[1]
         params.table_stride, params.entry_stride = table.strides
@@ -128,24 +132,33 @@ class Append(Operation[AppendCall]):
         problem, plan, _ = planned
         _check_caches_apart(problem, call)
         slots = _find_slots(problem, call) if reads_values(call.k_cache) else None
-        torch.autograd.graph.increment_version(tensors[:2])
+        torch.autograd.graph.increment_version([getattr(call, name) for name in self.written])
         if plan and overlaps_inputs(tensors[:4], (0, 1), plan.spans):  # the tokens come out of the cache itself
             return self(changed(call, k=call.k.clone(), v=call.v.clone()), True)
         if plan:
             return plan.run(tensors)
         if slots and call.k.numel():
-            rows = [_converted(new, tensors, *slots[1:]) for new in problem[:2]]
-            for cache, new_rows in zip(call[:2], rows, strict=True):
-                as_bits(cache.detach())[tuple(torch.tensor(slots[0], dtype=torch.long, device="cpu").view(-1, 2).T)] = (
-                    new_rows
-                )
+            places = tuple(torch.tensor(slots[0], dtype=torch.long, device="cpu").view(-1, 2).T)
+            rows = {name: _converted(getattr(problem, name[0]), tensors, *slots[1:]) for name in self.written}
+            for name, new in rows.items():
+                as_bits(getattr(call, name).detach())[places] = new
         return ()
+
+    def through_operator(self, call: AppendCall) -> Results:
+        """If an operator writes two tensors of one storage, Inductor copies one whole. So each gets an operator."""
+        are_tensors = all(isinstance(each, torch.Tensor) and not is_sharded(each) for each in call[:4])
+        if torch.compiler.is_compiling() and are_tensors and len(_if_shared(call.k_cache, call.v_cache)):
+            call = changed(call, v=call.v.clone())  # in case it lies in k_cache
+            return _APPEND_K.operator(call) + _APPEND_V.operator(call)
+        return self.operator(call)
 
     def tidied(self, call: AppendCall) -> AppendCall:
         descales = read_host_descales(call, ("k_descale", "v_descale"))
         return changed(call, **descales) if descales else call
 
     def fake(self, call: AppendCall) -> Results:
+        for cache in call[:2]:
+            pin_storage_offset(cache)
         return ()
 
     def axes(self, call: AppendCall) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
@@ -153,7 +166,24 @@ class Append(Operation[AppendCall]):
         return {**rows, **dict.fromkeys(descales, Axes(None, -1))}, ()
 
 
-APPEND = Append()
+class _AppendK(Append):
+    name, written = "append_k", ("k_cache",)
+
+
+class _AppendV(Append):
+    name, written = "append_v", ("v_cache",)
+
+
+APPEND, _APPEND_K, _APPEND_V = Append(), _AppendK(), _AppendV()
+
+
+def _sharing(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """torch.compile cannot ask about storages, but sees the size of an operator's result: 1 if they share one."""
+    return first.new_empty(int(share_storage(first, second)))
+
+
+torch.library.custom_op("fa3::if_shared", _sharing, mutates_args=()).register_fake(_sharing)
+_if_shared = torch.ops.fa3.if_shared.default
 
 
 def _check_new(name: str, source: Any, cache: Spec, descale: Any, batch: int, ragged: bool) -> NewTokens:

@@ -14,7 +14,6 @@ from ..._base.sizes import round_up
 from ..._base.spec import Spec
 from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
-from ..inputs import Inputs
 from ..problem import Problem
 from .features import Features, name_dims
 from .params import fill_shared, forward_params
@@ -106,7 +105,7 @@ def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | N
     team = math.gcd(inputs.kv_heads, _WIDEST_TEAM)
     workers = max(builder.gpu.multiprocessors // team, 1) * team
     fill_shared(params, problem, out, lse, inputs.group)
-    fill_keys(params, inputs)
+    fill_keys(params, inputs.k, inputs.v, inputs.keys)
     params.most_parts, params.decode_queries = choice.most_parts, choice.most_queries
     params.team_bits = team.bit_length() - 1
     launches = [Launch(variant.program, workers)]
@@ -116,6 +115,6 @@ def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | N
     builder.launch(params, *launches)
 
 
-def fill_keys(params: Any, inputs: Inputs) -> None:
+def fill_keys(params: Any, k: Spec, v: Spec, keys: int) -> None:
     """All that changes when a dense K and V grow."""
-    params.k_rows, params.v_rows, params.k_lengths.tokens = Rows.of(inputs.k), Rows.of(inputs.v), inputs.keys
+    params.k_rows, params.v_rows, params.k_lengths.tokens = Rows.of(k), Rows.of(v), keys
