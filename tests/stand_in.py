@@ -149,13 +149,6 @@ class StandIn:
         (c_uint64 * 2).from_address(result)[:] = address, len(self._encodings)
         return 0
 
-    @_prototype(c_void_p, c_void_p)
-    def cuTensorMapReplaceAddress(self, storage, address):
-        if storage % 64 or not address or address % 16:
-            return _INVALID_VALUE
-        c_uint64.from_address(storage).value = address
-        return 0
-
     @_prototype(POINTER(kernel.LaunchConfig), c_void_p, POINTER(c_void_p), c_void_p)
     def cuLaunchKernelEx(self, configs, function, arguments, _extra):
         program, config = self.programs[function - 1], configs[0]
@@ -167,6 +160,8 @@ class StandIn:
         cluster_size = attributes[1].value[0] if len(attributes) > 1 else 1
         params = program.params.from_address(arguments[0])
         fields = {path[1:]: value for path, value in self._fields("", type(params), params) if value}
+        if any(value % 16 for path, value in fields.items() if path.endswith(".address")):
+            return _INVALID_VALUE
         if not program.shared_bytes:  # it cannot use a tensor map
             fields = {path: value for path, value in fields.items() if not path.endswith((".address", ".encoding"))}
         place = (config.stream or 0, self.contexts[-1][0])

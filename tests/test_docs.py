@@ -43,7 +43,7 @@ def test_samples_run(page, device, one_rank):
     assert results and all(result.isfinite().all() for result in results)
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if ".integrations." not in name or "torch" in name])
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_docstring_examples_run(name, device, one_rank, monkeypatch):
     monkeypatch.setattr("fa3._tools.precompile.compile_missing", lambda *_: 0)
     examples = doctest.DocTestParser().get_examples(FUNCTIONS[name].__doc__)

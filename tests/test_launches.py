@@ -1,8 +1,10 @@
 """The planners and the launcher, with a stand-in for the driver."""
 
+import itertools
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_void_p
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import torch
 import fa3
 from fa3._attention.run import FORWARD
 from fa3._base import operation
-from fa3._jit import driver
+from fa3._jit import driver, tensor_map
 from launch_cases import CASES, RECORDED, record, summary
 from stand_in import DEVICE, PRIMARY_CONTEXT, Address, forget_plans
 from support import BF16, make_inputs
@@ -140,6 +142,17 @@ def test_an_output_that_meets_an_input_goes_through_a_temporary(stand_in):
         assert fa3.forward(q, k, v, out=out) is out
     written = [launch.params["out.address"] for launch in stand_in.launches]
     assert written[0] == written[2] == apart.data_ptr() and written[1] != q.data_ptr()
+
+
+@pytest.mark.gpu
+def test_the_driver_keeps_a_maps_address_in_its_first_8_bytes():
+    """Launches write it there themselves."""
+    tensors = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in (64, 2**20, 2**30)]
+    for rows, ragged_axis, tensor in itertools.product((1, 100, 2**20), (None, 2), tensors):
+        encoded = tensor_map.encode(tensor_map.describe((1, 2, rows, 64), (0, 64, 128, 1), 2, (1, 64, 64), ragged_axis))
+        storage, address = torch.frombuffer(bytearray(encoded), dtype=torch.uint8).clone(), tensor.data_ptr() + 16
+        driver.check(driver.cuda.cuTensorMapReplaceAddress(c_void_p(storage.data_ptr()), c_void_p(address)))
+        assert bytes(storage.tolist()) == address.to_bytes(8, "little") + encoded[8:]
 
 
 def test_a_driver_error_is_raised(stand_in, monkeypatch):

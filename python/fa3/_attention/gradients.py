@@ -27,13 +27,13 @@ class Backward(AttentionOperation):
 
     name, result_count, has_gradients = "attention_backward", 4, True
 
-    def __call__(self, call: Call, below_dispatcher: bool = False) -> Results:
+    def execute(self, call: Call, below_dispatcher: bool = False) -> Results:
         # Where a graph of the backward pass is being built, the operator's node refuses to be differentiated.
         if not below_dispatcher and torch.is_grad_enabled():
             return self.through_operator(call)
-        if not torch.compiler.is_compiling() and torch.are_deterministic_algorithms_enabled():
+        if torch.are_deterministic_algorithms_enabled():
             call = changed(call, deterministic=True)
-        return super().__call__(call, below_dispatcher)
+        return super().execute(call, below_dispatcher)
 
     def check(self, call: Any) -> BackwardProblem:
         problem = check_call(changed(call, out=None))

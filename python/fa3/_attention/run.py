@@ -9,10 +9,10 @@ from .._base.checks import is_flag, reads_values
 from .._base.descales import read_host_descales
 from .._base.dtypes import FLOATS, FP8, output_dtype
 from .._base.memory import overlaps_inputs
-from .._base.operation import Planned, Signature, Tensors
+from .._base.operation import Planned, Tensors
 from .._base.plan import PlanBuilder, Results
 from .._base.sharding import Axes
-from .._base.signature import changed
+from .._base.signature import Signature, changed
 from .._base.spec import Spec
 from .._base.torch_private import is_any_autocast_enabled
 from .._hooks.record import record
@@ -39,7 +39,7 @@ def attend(call: Call) -> Any:
         or type(call.window_size) is not tuple
     ):
         call = _taken_apart(call)
-    results = FORWARD(call)
+    results = FORWARD.execute(call)
     return results if call.return_lse else results[0]
 
 
@@ -93,7 +93,7 @@ class Forward(AttentionOperation):
         if plan and not overlaps_inputs(tensors, (problem.out.number,), plan.spans):
             torch.autograd.graph.increment_version(call.out)
             return plan.run(tensors)
-        out, lse = self(changed(call, out=None), True) if plan else attend_in_pytorch(problem, tensors)
+        out, lse = self.execute(changed(call, out=None), True) if plan else attend_in_pytorch(problem, tensors)
         return call.out.copy_(out), lse
 
     def tidied(self, call: Call) -> Call:
@@ -127,7 +127,7 @@ class Forward(AttentionOperation):
     def gradients(self, call: Call, results: Results, grads: Results) -> dict[str, Any]:
         (out, lse), (dout, dlse) = results, grads
         dout = torch.zeros_like(out) if dout is None else dout
-        dq, dk, dv, dsinks = BACKWARD(changed(call, out=out, lse=lse, dout=dout, dlse=dlse))
+        dq, dk, dv, dsinks = BACKWARD.execute(changed(call, out=out, lse=lse, dout=dout, dlse=dlse))
         return {"q": dq, "k": dk, "v": dv, "sinks": None if call.sinks is None else dsinks}
 
     def axes(self, call: Call) -> tuple[dict[str, Axes], tuple[Axes, ...]]:

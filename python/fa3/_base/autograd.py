@@ -10,9 +10,7 @@ from .signature import Form
 from .torch_private import quick_apply
 
 if TYPE_CHECKING:
-    from .operation import Operation
-
-Run = Callable[[tuple[torch.Tensor, ...]], Results]
+    from .operation import Operation, Planned
 
 
 class _Recipe:
@@ -24,39 +22,55 @@ class _Recipe:
         self.operation, self.form, self.settings = operation, form, settings
 
 
-class Fa3Function(torch.autograd.Function):
+def _keep(ctx: Any, recipe: _Recipe, tensors: tuple[torch.Tensor, ...], results: Results) -> None:
+    ctx.recipe = recipe
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, *results)
+
+
+def _backward(ctx: Any, *grads: torch.Tensor | None) -> Results:
+    recipe, saved = ctx.recipe, ctx.saved_tensors
+    count = len(saved) - len(grads)
+    found = recipe.operation.gradients(recipe.form.assemble(recipe.settings, saved[:count]), saved[count:], grads)
+    return None, None, *recipe.form.in_order(found, count)
+
+
+class Fa3Eager(torch.autograd.Function):
+    """It has no `setup_context`, which would add more host time than a whole call takes."""
+
+    @staticmethod
+    def forward(ctx: Any, recipe: _Recipe, work: tuple["Planned", Any], *tensors: torch.Tensor) -> Results:
+        results = recipe.operation.run(*work, tensors)
+        _keep(ctx, recipe, tensors, results)
+        return results
+
+    backward = staticmethod(_backward)
+
+
+class Fa3Transformed(torch.autograd.Function):
     generate_vmap_rule = True  # which runs both passes under vmap, where the operators' own rule applies
 
     @staticmethod
-    def forward(_recipe: _Recipe, run: Run, *tensors: torch.Tensor) -> Results:
-        return run(tensors)
+    def forward(recipe: _Recipe, run: Callable[[Any], Results], *tensors: torch.Tensor) -> Results:
+        return run(recipe.form.assemble(recipe.settings, tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-        ctx.recipe = inputs[0]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[2:], *output)
+        _keep(ctx, inputs[0], inputs[2:], output)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Results:
-        recipe, saved = ctx.recipe, ctx.saved_tensors
-        count = len(saved) - len(grads)
-        found = recipe.operation.gradients(recipe.form.assemble(recipe.settings, saved[:count]), saved[count:], grads)
-        return None, None, *recipe.form.in_order(found, count)
+    backward = staticmethod(_backward)
 
 
-_apply = quick_apply(Fa3Function)
+_apply = quick_apply(Fa3Eager)
 
 
 def apply_eagerly(
-    operation: "Operation[Any]", form: Form, settings: tuple[Any, ...], run: Run, tensors: tuple[torch.Tensor, ...]
+    operation: "Operation[Any]", form: Form, settings: tuple[Any, ...], planned: "Planned", call: Any, tensors: Results
 ) -> Results:
-    return _apply(_Recipe(operation, form, settings), run, *tensors)
+    return _apply(_Recipe(operation, form, settings), (planned, call), *tensors)
 
 
 def apply_transformed(operation: "Operation[Any]", call: Any, run: Callable[[Any], Results]) -> Results:
     """torch.func refuses an operator's own autograd. It unwraps the tensors, so `run` gets a call with those."""
     form, settings, tensors = operation.take_apart(call)
-    return Fa3Function.apply(
-        _Recipe(operation, form, settings), lambda own: run(form.assemble(settings, own)), *tensors
-    )
+    return Fa3Transformed.apply(_Recipe(operation, form, settings), run, *tensors)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, ClassVar, Generic, NamedTuple, NoReturn
 
 import torch
@@ -13,14 +13,12 @@ from .checks import check_tensor
 from .operators import Operator
 from .plan import Gpu, LoadedPlan, Plan, PlanBuilder, Results
 from .sharding import Axes
-from .signature import CallT, Form, facts_of, spec_of
+from .signature import CallT, Form, Signature, signature_of, specs_of
 from .spec import Spec
 from .torch_private import is_intercepted, is_lazy
 
 MOST_PLANS = 1024  # of each operation
 Tensors = tuple[torch.Tensor, ...]
-# The form, whether gradients are enabled, the settings, and then the facts of each tensor.
-Signature = tuple[Any, ...]
 
 
 class Planned(NamedTuple):
@@ -30,7 +28,7 @@ class Planned(NamedTuple):
 
 
 class Operation(Generic[CallT]):
-    """A subclass says what its calls mean, in the methods of the first section. An instance is called with a call."""
+    """A subclass says what its calls mean, in the methods of the first section. `execute` makes one."""
 
     name: ClassVar[str]
     call_type: ClassVar[Any]  # a NamedTuple, in which the fields that may hold tensors are annotated so
@@ -94,17 +92,17 @@ class Operation(Generic[CallT]):
         self.operator = Operator(self)
         OPERATIONS.append(self)
 
-    def __call__(self, call: CallT, below_dispatcher: bool = False) -> Results:
+    def execute(self, call: CallT, below_dispatcher: bool = False) -> Results:
         """A caller that PyTorch's dispatcher has called says so: modes, subclasses and autograd have had their turn."""
         if not below_dispatcher and is_intercepted():
             return self.through_operator(call)
         arguments = call + call[-1] if self._has_listed and call[-1] else call
-        form = self._form_of(tuple(map(type, arguments)))
+        form = self._form_of(*map(type, arguments))
         if not (form.is_plain or below_dispatcher):
             return self.through_operator(call)
         tensors, settings = form.tensors(arguments), form.settings(arguments)
         try:
-            signature = (form, not below_dispatcher and torch.is_grad_enabled(), settings, *map(facts_of, tensors))
+            signature = signature_of(form, not below_dispatcher and torch.is_grad_enabled(), settings, tensors)
             planned = self._plans.get(signature)
         except (RuntimeError, TypeError):  # a tensor has no strides or no memory, or a setting cannot be hashed
             if below_dispatcher:
@@ -115,13 +113,13 @@ class Operation(Generic[CallT]):
             if planned is None:
                 if any(map(is_lazy, tensors)) and not below_dispatcher:
                     return self.through_operator(call)
-                self.check_tensors(call, below_dispatcher)
+                self._check_tensors(call, form.named(tensors), below_dispatcher)
                 if (other := self.tidied(call)) is not call:
-                    return self(other, below_dispatcher)
+                    return self.execute(other, below_dispatcher)
                 planned = self.plan_anew(signature, call, tensors)
             remember(self._plans, signature, planned)
         if planned.differentiable:
-            return apply_eagerly(self, form, settings, functools.partial(self.run, planned, call), tensors)
+            return apply_eagerly(self, form, settings, planned, call, tensors)
         return self.run(planned, call, tensors)
 
     def through_operator(self, call: CallT) -> Results:
@@ -132,10 +130,10 @@ class Operation(Generic[CallT]):
         return None
 
     def plan_anew(self, signature: Signature, call: CallT, tensors: Tensors) -> Planned:
-        form, grad_enabled, settings, *facts = signature
-        specs = [spec_of(each, number, grad_enabled) for number, each in enumerate(facts)]
+        form, grad_enabled, settings = signature[:3]
+        specs = specs_of(tensors, grad_enabled)
         problem, plan = self.check(form.assemble(settings, specs)), None
-        for name, tensor in self.named_tensors(call):
+        for name, tensor in form.named(tensors):
             if not tensor.data_ptr() and tensor.numel():
                 raise ValueError(f"{self.argument_name(call, name)} has no memory: its storage was freed")
         if tensors[0].is_cuda:
@@ -152,7 +150,7 @@ class Operation(Generic[CallT]):
     def take_apart(self, call: CallT) -> tuple[Form, tuple[Any, ...], tuple[Any, ...]]:
         """Its form, its settings and its tensors."""
         arguments = call + call[-1] if self._has_listed else call
-        form = self._form_of(tuple(map(type, arguments)))
+        form = self._form_of(*map(type, arguments))
         return form, form.settings(arguments), form.tensors(arguments)
 
     def named_tensors(self, call: CallT) -> list[tuple[str, torch.Tensor]]:
@@ -160,25 +158,26 @@ class Operation(Generic[CallT]):
         named = [(name, value) for name, value in fields if isinstance(value, torch.Tensor)]
         return named + [("listed", tensor) for tensor in call[-1]] if self._has_listed else named
 
-    def check_tensors(self, call: CallT, below_dispatcher: bool = False) -> None:
+    def check_tensors(self, call: CallT) -> None:
         """What a Spec does not show. torch.compile can follow it."""
+        self._check_tensors(call, self.named_tensors(call), False)
+
+    def _check_tensors(self, call: CallT, named: Iterable[tuple[str, torch.Tensor]], below_dispatcher: bool) -> None:
         differentiable = self.differentiable_fields(call)
-        for name, tensor in self.named_tensors(call):
+        for name, tensor in named:
             check_tensor(self.argument_name(call, name), tensor, below_dispatcher or name in differentiable)
 
     def check_only(self, call: CallT) -> Any:
         """The checks that need no values, for tensors of any kind."""
         self.check_tensors(call)
         form, settings, tensors = self.take_apart(call)
-        facts = [(x.shape, x.stride(), x.dtype, x.device, 0, x.requires_grad) for x in tensors]
-        specs = [spec_of(each, number, torch.is_grad_enabled()) for number, each in enumerate(facts)]
-        return self.check(form.assemble(settings, specs))
+        return self.check(form.assemble(settings, specs_of(tensors, torch.is_grad_enabled(), addressed=False)))
 
     def check_ahead(self, call: CallT) -> None:
         """`check_only` for a call that is about to be made. It costs little if such a call was planned before."""
         form, settings, tensors = self.take_apart(call)
         with contextlib.suppress(RuntimeError, TypeError):
-            if (form, torch.is_grad_enabled(), settings, *map(facts_of, tensors)) in self._plans:
+            if signature_of(form, torch.is_grad_enabled(), settings, tensors) in self._plans:
                 return
         self.check_only(self.tidied(call))
 

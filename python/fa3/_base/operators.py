@@ -93,7 +93,7 @@ class Operator:
         return self._operation.call_type._make([*values, tuple(listed)] if self._has_listed else values)
 
     def _run(self, *arguments: Any) -> Any:
-        return _as_returned(self._operation(self.unflatten(arguments), True), arguments)
+        return _as_returned(self._operation.execute(self.unflatten(arguments), True), arguments)
 
     def _fake(self, *arguments: Any) -> Any:
         call = self.unflatten(arguments)

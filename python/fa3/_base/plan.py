@@ -15,6 +15,7 @@ from .._jit.tensor_map import ALIGNMENT, Encoding
 from . import torch_private
 from .dtypes import as_bits
 from .memory import span
+from .signature import picker
 from .sizes import round_up
 from .spec import Spec, contiguous_strides
 
@@ -53,8 +54,9 @@ class Plan(NamedTuple):
 
     def load(self, device: int) -> "LoadedPlan":
         with driver.primary_context(device):
-            stages = tuple(load_stage(stage, device) for stage in self.stages)
-        return LoadedPlan(self.buffers, stages, self.copies_back, self.results, self.spans, device)
+            stages = tuple(load_stage(stage, device, len(self.spans) + len(self.buffers)) for stage in self.stages)
+        results = picker([-1 if number is None else number for number in self.results])
+        return LoadedPlan(self.buffers, stages, self.copies_back, results, self.spans, device)
 
 
 class PlanBuilder:
@@ -109,9 +111,11 @@ class PlanBuilder:
         self._copies_back.append((spec, padded.viewed(spec.shape, padded.strides)))
         return padded
 
-    def launch(self, params: Any, *launches: Launch, **tensor_maps: tuple[Encoding, int]) -> None:
+    def launch(
+        self, params: Any, *launches: Launch, variables: tuple[str, ...] = (), **tensor_maps: tuple[Encoding, int]
+    ) -> None:
         """Adds a Stage. `tensor_maps` go by the name of their field."""
-        self._stages.append(Stage(params, launches, tensor_maps))
+        self._stages.append(Stage(params, launches, tensor_maps, variables))
 
     def finish(self, results: Sequence[Spec | None]) -> Plan:
         if self._scratch:
@@ -130,7 +134,7 @@ class LoadedPlan(NamedTuple):
     buffers: tuple[Buffer, ...]
     stages: tuple[LoadedStage, ...]
     copies_back: tuple[tuple[Spec, Spec], ...]
-    results: tuple[int | None, ...]
+    results: Callable[[tuple[Any, ...]], Results]  # picks them from all tensors, which None follows
     spans: tuple[int, ...]
     device: int
 
@@ -139,17 +143,15 @@ class LoadedPlan(NamedTuple):
         if not has_context(device):
             with driver.primary_context(device):
                 return self.run(inputs)
-        tensors = [*inputs]
+        tensors: Any = tuple(inputs)
         for shape, strides, dtype, source in buffers:
-            tensors.append(torch_private.empty_on_gpu(shape, strides, dtype))
+            tensors += (torch_private.empty_on_gpu(shape, strides, dtype),)
             if source:
                 _copy_padded(tensors[-1], source.bind(tensors))
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        addresses.append(torch_private.current_stream(device))
-        launch(stages, addresses)
+        launch(stages, [*map(torch.Tensor.data_ptr, tensors), torch_private.current_stream(device)])
         for target, source in copies_back:
             target.bind(tensors).copy_(source.bind(tensors))
-        return tuple([None if number is None else tensors[number] for number in results])
+        return results((*tensors, None))
 
 
 def _copy_padded(target: torch.Tensor, source: torch.Tensor) -> None:

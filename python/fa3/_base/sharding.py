@@ -73,7 +73,7 @@ def run_sharded(operation: "Operation[Any]", call: Any) -> Results:
     for dimension, role in enumerate(roles):
         if role is not None:
             shard[role] = shard[role] * mesh.size(dimension) + mesh.get_local_rank(dimension)
-    results = operation(operation.localized(changed(call, **shards), shard))
+    results = operation.execute(operation.localized(changed(call, **shards), shard))
 
     def placed(result: torch.Tensor, own: Axes) -> torch.Tensor:
         found = [None if role is None else getattr(own, role) for role in roles]

@@ -3,8 +3,9 @@
 A call is a NamedTuple. If its last field is named `listed`, that is a tuple of further tensors.
 """
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,41 +16,44 @@ from .spec import Spec
 
 CallT = TypeVar("CallT", bound=tuple[Any, ...])
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+Signature = tuple[Any, ...]
+FIRST_FACT, FACTS = 3, 7  # where a signature's facts about tensors start, and how many each has
 
 
 def changed(call: CallT, **changes: Any) -> CallT:
     """As `_replace`, which is slower and which older versions of torch.compile cannot follow."""
     values, fields = list(call), call._fields  # type: ignore[attr-defined]
-    for name, value in changes.items():
-        values[fields.index(name)] = value
+    for name in changes:
+        values[fields.index(name)] = changes[name]
     return type(call)(*values)
 
 
-def facts_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """All that a plan may depend on. The last two tell apart tensors whose memory does not hold their values."""
-    address = tensor.data_ptr()
-    shape, strides = tensor.shape, tensor.stride()
-    return (
-        shape,
-        strides,
-        tensor.dtype,
-        tensor.device,
-        address % ALIGNMENT,
-        tensor.requires_grad,
-        not address,
-        tensor.is_neg(),
-    )
+def signature_of(form: "Form", grad_enabled: bool, settings: tuple[Any, ...], tensors: Sequence[Any]) -> Signature:
+    """All that a plan may depend on. It is flat because that is quickest to hash and to compare."""
+    facts = [form, grad_enabled, settings]
+    for x in tensors:
+        # The last two also tell apart tensors whose memory does not hold their values.
+        alignment = address % ALIGNMENT if (address := x.data_ptr()) else None
+        facts += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, alignment, x.is_neg()
+    return tuple(facts)
 
 
-def spec_of(facts: tuple[Any, ...], number: int, grad_enabled: bool) -> Spec:
-    shape, strides, dtype, device, misalignment, requires_grad = facts[:6]
-    return Spec(tuple(shape), strides, dtype, device, placeholder(number), misalignment, requires_grad and grad_enabled)
+def specs_of(tensors: Sequence[torch.Tensor], grad_enabled: bool, addressed: bool = True) -> list[Spec]:
+    """Without `addressed` they need have no memory."""
+    specs = []
+    for number, x in enumerate(tensors):
+        misalignment, requires_grad = x.data_ptr() % ALIGNMENT if addressed else 0, x.requires_grad and grad_enabled
+        specs.append(
+            Spec(tuple(x.shape), x.stride(), x.dtype, x.device, placeholder(number), misalignment, requires_grad)
+        )
+    return specs
 
 
-def _picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+def picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """An itemgetter that always gives a tuple."""
     if len(places) > 1:
         return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    return operator.itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
 
 
 class Form:
@@ -60,24 +64,27 @@ class Form:
 
     __slots__ = ("_call_type", "_fields", "_first_listed", "_names", "is_plain", "settings", "tensors")
 
-    def __init__(self, call_type: Any, types: tuple[type, ...]) -> None:
+    def __init__(self, call_type: Any, *types: type) -> None:
         """`types` are those of the call's fields, and then of its listed tensors."""
         count = len(call_type._fields) - (call_type._fields[-1] == "listed")
         tensors = [place for place, kind in enumerate(types) if issubclass(kind, (torch.Tensor, Spec))]
         settings = [place for place in range(count) if place not in tensors and types[place] is not type(None)]
-        self.tensors, self.settings = _picker(tensors), _picker(settings)
+        self.tensors, self.settings = picker(tensors), picker(settings)
         self.is_plain = all(types[place] in _PLAIN_TYPES for place in tensors)
         order = [*settings, *tensors]
         self._call_type, self._names = call_type, [call_type._fields[place] for place in tensors if place < count]
         self._first_listed = len(self._names) if count < len(call_type._fields) else None
-        self._fields = _picker([order.index(place) if place in order else -1 for place in range(count)])
+        self._fields = picker([order.index(place) if place in order else -1 for place in range(count)])
 
     def assemble(self, settings: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
         """The call with these tensors, or Specs, in place of its own."""
         fields = self._fields((*settings, *tensors, None))
         if self._first_listed is not None:
             fields += (tuple(tensors[self._first_listed :]),)
-        return self._call_type._make(fields)
+        return tuple.__new__(self._call_type, fields)
+
+    def named(self, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        return zip(itertools.chain(self._names, itertools.repeat("listed")), tensors, strict=False)
 
     def in_order(self, by_name: dict[str, Any], count: int) -> list[Any]:
         """A value or None for each of `count` tensors."""

@@ -9,10 +9,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C  # whose type stubs lack some of these
-_included_keys = torch._C._dispatch_tls_local_include_set
-_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-_ALWAYS_INCLUDED = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
-_INTERCEPTING = ~(_ALWAYS_INCLUDED | torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)).raw_repr()
+_is_dynamo_compiling, _is_tracing = torch.compiler.is_dynamo_compiling, _C._is_tracing
+_dispatch_modes, _has_function_mode = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled
+_is_transforming, _is_included = _C._are_functorch_transforms_active, _C._dispatch_tls_is_dispatch_key_included
 
 # Allocates (shape, strides, dtype) on the current GPU.
 empty_on_gpu: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
@@ -23,7 +22,10 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 def is_intercepted() -> bool:
     """Whether torch.compile, a tracer, a dispatch mode, a function transform or forward-mode AD is watching."""
-    return _is_dynamo_compiling() or _included_keys().raw_repr() & _INTERCEPTING != 0 or forward_ad._current_level >= 0
+    if _is_dynamo_compiling() or _dispatch_modes() or _is_transforming() or _is_tracing():
+        return True
+    # A tracer that runs before the dispatcher has a function mode. But so has a mere default device.
+    return forward_ad._current_level >= 0 or (_has_function_mode() and _is_included(_C.DispatchKey.PreDispatch))
 
 
 def is_in_func_grad() -> bool:
@@ -42,7 +44,7 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` for use outside torch.func. The public one inspects `forward`'s signature on every call."""
+    """`function.apply` for use outside torch.func. The public one first goes through all arguments in Python."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

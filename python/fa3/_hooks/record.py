@@ -16,6 +16,7 @@ from .steps import INPUTS, UnsupportedError, input_kind, unsupported
 from .tape import Tape, Traced
 
 ScoreMod = Callable[..., Any]
+_WHERE = torch.Tensor.where  # the one method whose arguments are in another order than its function's
 
 
 def record(score_mod: Any, like: Any) -> tuple[str, tuple[torch.Tensor, ...]]:
@@ -30,7 +31,7 @@ def record(score_mod: Any, like: Any) -> tuple[str, tuple[torch.Tensor, ...]]:
         result = mode.traced(score)
     else:
         try:
-            result = score_mod(_Value(tape, 0), _Value(tape, 1), _Value(tape, 2), _Value(tape, 3), _Value(tape, 4))
+            result = score_mod(*_arguments(tape))
         except UnsupportedError:
             raise
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
@@ -61,9 +62,14 @@ class _Value(Traced):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "_Value":
-        last = args[-1] if args else None  # most calls index a tensor
-        tape = (last if type(last) is cls else next(x for x in _operands(args, kwargs or {}) if type(x) is cls)).tape
-        return cls(tape, tape.add(function.__name__, function is torch.Tensor.where, args, kwargs))
+        last, result = args[-1] if args else None, _Element()  # most calls index a tensor
+        traced = (
+            last
+            if isinstance(last, _Value)
+            else next(x for x in _operands(args, kwargs or {}) if isinstance(x, _Value))
+        )
+        result.tape, result.text = traced.tape, traced.tape.add(function.__name__, function is _WHERE, args, kwargs)
+        return result
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -88,17 +94,34 @@ class _Value(Traced):
     __iter__ = __bool__
 
 
-def _method(name: str) -> Callable[..., _Value]:
+class _Element(_Value):
+    """What a torch function returns. Only it can be indexed, as in `table[head][key]`, because PyTorch is slow to rule
+    out that an index with `__getitem__` is a sequence."""
+
+    __slots__ = ()
+
+
+def _arguments(tape: Tape) -> list[_Value]:
+    """Stand-ins have no `__init__`, which would double their cost."""
+    values = [_Value(), _Value(), _Value(), _Value(), _Value()]
+    for value, text in zip(values, "01234"):  # noqa: B905
+        value.tape, value.text = tape, text
+    return values
+
+
+def _method(name: str, kind: type[_Value] = _Value) -> Callable[..., _Value]:
     def method(*args: Any, **kwargs: Any) -> _Value:
-        tape = args[0].tape
-        return _Value(tape, tape.add(name, True, args, kwargs))
+        tape, result = args[0].tape, kind()
+        result.tape, result.text = tape, tape.add(name, True, args, kwargs)
+        return result
 
     return method
 
 
+_Element.__getitem__ = _method("__getitem__", _Element)  # type: ignore[attr-defined]
 for _name in (
     *(f"__{prefix}{name}__" for name in BINARY_OPERATORS for prefix in ("", "r", "i")),
-    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem")),
+    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")),
     *(name for name in dir(torch.Tensor) if name[0] != "_" and callable(getattr(torch.Tensor, name))),
 ):
     setattr(_Value, _name, _method(_name))
@@ -118,7 +141,11 @@ class _TensorStandIns(TorchFunctionMode):
             return tuple([self.traced(each) for each in value])
         if isinstance(value, torch.Tensor):
             found = [number for number, each in enumerate(self.tensors) if each is value]
-            return Traced(self.tape, found[-1]) if found else value
+            if not found:
+                return value
+            traced = Traced()
+            traced.text = f"{found[-1]}"
+            return traced
         if isinstance(value, (int, float)) and not isinstance(value, bool):
             from torch.fx.experimental.symbolic_shapes import guard_scalar
 

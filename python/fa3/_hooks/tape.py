@@ -16,10 +16,9 @@ from .steps import INPUTS, unsupported
 class Traced:
     """One of the hook's arguments, or something that it made of them."""
 
-    __slots__ = ("number", "tape")
-
-    def __init__(self, tape: "Tape", number: int) -> None:
-        self.tape, self.number = tape, number
+    __slots__ = ("tape", "text")
+    tape: "Tape"
+    text: str  # its number
 
 
 class Tape:
@@ -32,14 +31,14 @@ class Tape:
         self.calls: list[str] = []
         self.tensors: list[torch.Tensor] = []
 
-    def add(self, name: str, is_method: bool, arguments: Any, keywords: Any = None) -> int:
+    def add(self, name: str, is_method: bool, arguments: Any, keywords: Any = None) -> str:
         """Returns the number of the call's result."""
         named = "".join([f"'{key}':{self.write(each)}," for key, each in keywords.items()]) if keywords else ""
         written = ""
         for each in arguments:
-            written += f"{each.number}," if isinstance(each, Traced) else f"{self.write(each)},"
+            written += f"{each.text if isinstance(each, Traced) else self.write(each)},"
         self.calls.append(f"('{name}',{is_method},({written}),{{{named}}}),")
-        return _LAST_INPUT + len(self.calls)
+        return f"{_LAST_INPUT + len(self.calls)}"
 
     def text(self, result: Any) -> str:
         if not isinstance(result, (Traced, torch.Tensor, int, float, numbers.Real)):
@@ -48,7 +47,7 @@ class Tape:
 
     def write(self, value: Any) -> str:
         if isinstance(value, Traced):
-            return f"{value.number}"
+            return value.text
         if isinstance(value, torch.Tensor):
             for number, known in enumerate(self.tensors):
                 if known is value:

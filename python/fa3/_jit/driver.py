@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings.driver import CUresult
 
 # These never wait, so they keep the interpreter's lock: getting it back from a busy thread takes milliseconds.
-_INSTANT = ("cuCtxGetDevice", "cuTensorMapReplaceAddress", "cuTensorMapEncodeTiled")
+_INSTANT = ("cuCtxGetDevice", "cuTensorMapEncodeTiled")
 _MULTIPROCESSOR_COUNT = 16
 
 

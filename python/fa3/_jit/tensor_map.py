@@ -9,7 +9,7 @@ from .driver import check, cuda
 TensorMap = ctypes.c_uint8 * 128
 ALIGNMENT = 16  # of a tensor's address and of its strides, in bytes
 _RAGGED_EXTENT, _RAGGED_REWIND = 2**30, 2**26  # see RaggedOrigin in csrc/cutlass_kernels/tma.cuh
-_SOME_ADDRESS = ctypes.c_void_p(1 << 20)  # each launch replaces it
+_SOME_ADDRESS = ctypes.c_void_p(1 << 20)
 
 # The driver's codes.
 _DATA_TYPES, _SWIZZLES = {1: 0, 2: 1}, {64: 2, 128: 3}  # by bytes
@@ -49,7 +49,8 @@ def describe(
 
 
 @functools.lru_cache(maxsize=1024)
-def encode(encoding: Encoding) -> ctypes.Array[ctypes.c_uint8]:
+def encode(encoding: Encoding) -> bytes:
+    """The first 8 bytes are the tensor's address, where Hopper's TMA unit reads it. Each launch writes its own there."""
     shape, byte_strides, element_bytes, (tile_heads, tile_rows, tile_columns) = encoding
     panel_bytes = 128 if tile_columns * element_bytes % 128 == 0 else 64
     storage = ctypes.create_string_buffer(2 * ctypes.sizeof(TensorMap))
@@ -70,4 +71,4 @@ def encode(encoding: Encoding) -> ctypes.Array[ctypes.c_uint8]:
             _FILL_WITH_ZEROS,
         )
     )
-    return result
+    return bytes(result)

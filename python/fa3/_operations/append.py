@@ -61,7 +61,7 @@ def append_kv(
         >>> fa3.append_kv(k, v, k_cache, v_cache, page_table, lengths)
         >>> lengths += 20
     """
-    APPEND(AppendCall(k_cache, v_cache, k, v, page_table, cache_seqlens, cu_seqlens, k_descale, v_descale))
+    APPEND.execute(AppendCall(k_cache, v_cache, k, v, page_table, cache_seqlens, cu_seqlens, k_descale, v_descale))
 
 
 class AppendCall(NamedTuple):
@@ -134,7 +134,7 @@ class Append(Operation[AppendCall]):
         slots = _find_slots(problem, call) if reads_values(call.k_cache) else None
         torch.autograd.graph.increment_version([getattr(call, name) for name in self.written])
         if plan and overlaps_inputs(tensors[:4], (0, 1), plan.spans):  # the tokens come out of the cache itself
-            return self(changed(call, k=call.k.clone(), v=call.v.clone()), True)
+            return self.execute(changed(call, k=call.k.clone(), v=call.v.clone()), True)
         if plan:
             return plan.run(tensors)
         if slots and call.k.numel():

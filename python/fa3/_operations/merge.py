@@ -39,11 +39,11 @@ def merge_states(outs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
     """
     outs, lses = _check_parts("outs", outs), _check_parts("lses", lses)
     if isinstance(outs, torch.Tensor) and isinstance(lses, torch.Tensor):
-        return MERGE(MergeCall(outs, lses))
+        return MERGE.execute(MergeCall(outs, lses))
     if max(len(outs), len(lses)) > _MOST_SOURCES:
-        return MERGE(MergeCall(torch.stack(list(outs)), torch.stack(list(lses))))
+        return MERGE.execute(MergeCall(torch.stack(list(outs)), torch.stack(list(lses))))
     outs, lses = tuple(outs), tuple(lses)
-    return MERGE(MergeCall(None, None, len(outs), outs + lses))
+    return MERGE.execute(MergeCall(None, None, len(outs), outs + lses))
 
 
 def _check_parts(name: str, parts: Any) -> Any:

@@ -36,7 +36,7 @@ class PackedMask:
         self.shape, self.device = mask.shape, mask.device
         # A tracer's strides need not be those that the graph will see, so the sizes must say what is repeated.
         distinct = mask[tuple([slice(1 if stride == 0 else None) for stride in mask.stride()])]
-        self._bits, self._cells = PACK(PackCall(distinct))
+        self._bits, self._cells = PACK.execute(PackCall(distinct))
 
     def __repr__(self) -> str:
         return f"PackedMask(shape={tuple(self.shape)}, device='{self.device}')"

@@ -35,7 +35,7 @@ def segment_gemm(
         >>> weights = torch.randn(2, 64, 32, device="cuda", dtype=torch.bfloat16)
         >>> out = fa3.segment_gemm(x, weights, torch.tensor([0, 30, 100], device="cuda"))
     """
-    return SEGMENT_GEMM(GemmCall(x, weights, seg_indptr, weight_indices))[0]
+    return SEGMENT_GEMM.execute(GemmCall(x, weights, seg_indptr, weight_indices))[0]
 
 
 class GemmCall(NamedTuple):

@@ -52,7 +52,7 @@ def transpose_v(v: torch.Tensor) -> TransposedV:
         >>> q, k, v = torch.randn(3, 1, 256, 4, 64, device="cuda").to(torch.float8_e4m3fn)
         >>> out = fa3.forward(q, k, fa3.transpose_v(v))
     """
-    return TransposedV(TRANSPOSE(TransposeCall(v))[0], v.shape)
+    return TransposedV(TRANSPOSE.execute(TransposeCall(v))[0], v.shape)
 
 
 class Transposed(ctypes.Structure):

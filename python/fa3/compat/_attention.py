@@ -43,9 +43,22 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`fa3.forward`. Returns the output, and with `return_attn_probs` the LSE too.
+    """`fa3.forward`, with upstream's arguments.
 
-    With `attention_chunk`, a query sees only the keys in the chunk of that size where it lies itself.
+    Args:
+        q, k, v: `(batch, seq, heads, dim)`.
+        attention_chunk: if positive, a query sees only the keys in the chunk of that size where it lies itself.
+        qv: must be None.
+        num_splits, pack_gqa, sm_margin: ignored.
+
+    The other arguments are `fa3.forward`'s.
+
+    Returns:
+        The output, and with `return_attn_probs` the LSE too.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 256, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> out = fa3.compat.flash_attn_func(q, k, v, causal=True)
     """
     options = shared_options(qv, softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale))
     options["deterministic"] = as_flag(deterministic)
@@ -86,7 +99,24 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`fa3.forward_varlen`. Only the first `seqused_q` and `seqused_k` tokens of each sequence take part."""
+    """`fa3.forward_varlen`, with upstream's arguments.
+
+    Args:
+        q, k, v: `(tokens, heads, dim)`.
+        cu_seqlens_q, cu_seqlens_k: int32 `(batch + 1,)` offsets.
+        max_seqlen_q, max_seqlen_k: bounds on the lengths.
+        seqused_q, seqused_k: int32 `(batch,)`. Only so many tokens at the start of each sequence take part.
+
+    The other arguments are `flash_attn_func`'s.
+
+    Returns:
+        The output, and with `return_attn_probs` the LSE too.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 300, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> offsets = torch.tensor([0, 20, 300], device="cuda", dtype=torch.int32)
+        >>> out = fa3.compat.flash_attn_varlen_func(q, k, v, offsets, offsets, 280, 280, causal=True)
+    """
     options = shared_options(qv, softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale))
     options["deterministic"] = as_flag(deterministic)
     offsets, used, chunk = (cu_seqlens_q, cu_seqlens_k), (seqused_q, seqused_k), check_chunk(attention_chunk)
@@ -148,7 +178,21 @@ def flash_attn_qkvpacked_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`qkv` is `(batch, seq, 3, heads, dim)`, or `(batch, seq, num_heads_q + 2 * kv_heads, dim)`."""
+    """`flash_attn_func` on Q, K and V in one tensor.
+
+    Args:
+        qkv: `(batch, seq, 3, heads, dim)`, or `(batch, seq, num_heads_q + 2 * kv_heads, dim)`.
+        num_heads_q: needed for the second form.
+
+    The other arguments are `flash_attn_func`'s.
+
+    Returns:
+        The output, and with `return_attn_probs` the LSE too.
+
+    Example:
+        >>> qkv = torch.randn(2, 256, 3, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> out = fa3.compat.flash_attn_qkvpacked_func(qkv, causal=True)
+    """
     check_tensor("qkv", qkv, differentiable=True)
     if qkv.ndim == 5 and qkv.shape[2] == 3:
         q, k, v = qkv.unbind(2)
@@ -170,7 +214,21 @@ def flash_attn_combine(
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Merges `(splits, batch, seq, heads, dim)` outputs by their `(splits, batch, seq, heads)` LSEs."""
+    """`fa3.merge_states`, with upstream's arguments.
+
+    Args:
+        out_partial: `(splits, batch, seq, heads, dim)` outputs.
+        lse_partial: their float32 `(splits, batch, seq, heads)` LSEs.
+        out: where to write the output.
+        out_dtype: by default, that of `out_partial`.
+
+    Returns:
+        The output, and the `(batch, seq, heads)` LSE.
+
+    Example:
+        >>> outs, lses = torch.randn(2, 1, 9, 4, 64, device="cuda"), torch.randn(2, 1, 9, 4, device="cuda")
+        >>> out, lse = fa3.compat.flash_attn_combine(outs, lses)
+    """
     check_tensor("out_partial", out_partial, differentiable=True)
     check_tensor("lse_partial", lse_partial, differentiable=True)
     if out_partial.ndim != 5 or lse_partial.shape != out_partial.shape[:4]:

@@ -59,13 +59,30 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Writes `k` and `v` after each request's `cache_seqlens` slots, and attends to those from `cache_leftpad` on.
+    """Appends to a cache and attends to it: `fa3.append_kv` and `fa3.forward_paged`, with upstream's arguments.
 
-    With `rotary_cos` and `rotary_sin`, `k` and `q` are first rotated, from position `rotary_seqlens` or else
-    `cache_seqlens` on. Without a causal mask, a window or chunks, all queries take that first position.
+    Args:
+        q: `(batch, seq_q, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`.
+        k_cache, v_cache: `(batch, slots, kv_heads, dim)`, or `(pages, page_size, kv_heads, dim)` with `page_table`.
+        k, v: new tokens, which are written after each request's `cache_seqlens`. Ragged with `cu_seqlens_k_new`.
+        rotary_cos, rotary_sin: `(positions, rotary_dim / 2)`. `k` and `q` are first rotated, from `rotary_seqlens` or
+            else `cache_seqlens` on. Without a causal mask, a window or chunks, all queries take that first position.
+        cache_seqlens: an integer or int32 `(batch,)`: the slots in use before this call. None is all.
+        cache_batch_idx: int32 `(batch,)`: each request's row of the cache or of the table.
+        cache_leftpad: int32 `(batch,)`: each request's first slot in use.
+        num_splits: the most parts that a request's keys are split into; 0 is as many as pay.
+        scheduler_metadata: ignored.
 
-    Returns the output. With `return_softmax_lse` that is followed by the LSE and two empty tensors, where upstream
-    has its scratch memory.
+    The other arguments are `flash_attn_func`'s.
+
+    Returns:
+        The output. With `return_softmax_lse` that is followed by the LSE and two empty tensors, where upstream has its
+        scratch memory.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 256, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> k_cache, v_cache = torch.zeros(2, 2, 512, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> out = fa3.compat.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=0, causal=True)
     """
     options = shared_options(qv, softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale))
     chunk, batch = check_chunk(attention_chunk), _check_tokens("q", q, "cu_seqlens_q", cu_seqlens_q)
@@ -95,8 +112,8 @@ def flash_attn_with_kvcache(
             check_per_sequence("rotary_seqlens", starts, batch, q.device)
             rising = bool(causal or chunk) or options["window_size"] != NO_WINDOW
             turn = (rotary_cos, rotary_sin, starts)
-            (q,) = ROTARY(RotaryCall(q, *turn, cu_seqlens_q, rising, bool(rotary_interleaved)))
-            (k,) = ROTARY(RotaryCall(k, *turn, cu_seqlens_k_new, True, bool(rotary_interleaved)))
+            (q,) = ROTARY.execute(RotaryCall(q, *turn, cu_seqlens_q, rising, bool(rotary_interleaved)))
+            (k,) = ROTARY.execute(RotaryCall(k, *turn, cu_seqlens_k_new, True, bool(rotary_interleaved)))
         cache = _append(k, v, cache, cu_seqlens_k_new, options)
     results = _attend(q, cache, cu_seqlens_q, cache_leftpad, chunk, options)
     return (*results, results[1].new_empty(0), results[1].new_empty(0)) if return_softmax_lse else results
@@ -209,6 +226,17 @@ def get_scheduler_metadata(
     *hints: Any,
     **named_hints: Any,
 ) -> torch.Tensor:
-    """Returns an empty tensor: fa3 schedules each call on the device, and ignores `scheduler_metadata`."""
+    """For callers that expect it. fa3 schedules each call on the device, and ignores `scheduler_metadata`.
+
+    Args:
+        cache_seqlens: gives the result its device. The other arguments are ignored.
+
+    Returns:
+        An empty tensor.
+
+    Example:
+        >>> lengths = torch.tensor([5, 9], device="cuda", dtype=torch.int32)
+        >>> metadata = fa3.compat.get_scheduler_metadata(2, 1, 512, 4, 4, 64, lengths)
+    """
     check_tensor("cache_seqlens", cache_seqlens)
     return cache_seqlens.new_empty(0)

@@ -18,9 +18,20 @@ _ALL = slice(None)
 
 
 def zigzag_indices(length: int, group: Any = None, *, rank: int | None = None) -> torch.Tensor:
-    """The positions that a rank, by default this one, holds for causal `ring_attention`.
+    """The positions that a rank holds for causal `ring_attention`.
 
     Of 2 * size equal chunks, rank r has the r-th from the start and then the r-th from the end, so all have equal work.
+
+    Args:
+        length: of the whole sequence; a multiple of twice the group's size.
+        group: by default the world.
+        rank: by default this one.
+
+    Returns:
+        int64 `(length / size,)`, on the CPU.
+
+    Example:
+        >>> own = fa3.distributed.zigzag_indices(1024)
     """
     group = check_group(group)
     size, rank = group.size(), group.rank() if rank is None else rank
@@ -50,8 +61,15 @@ def ring_attention(
         group: by default the world.
         causal: the shards must then be those of `zigzag_indices`.
 
+    The other arguments are `fa3.forward`'s.
+
     Returns:
         The output, and with `return_lse` the LSE, of this rank's queries.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 256, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> own = fa3.distributed.zigzag_indices(256)
+        >>> out = fa3.distributed.ring_attention(q[:, own], k[:, own], v[:, own], causal=True)
     """
     q, k, v = autocast_inputs(q, k, v)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
@@ -95,7 +113,7 @@ class _RingAttention(torch.autograd.Function):
         ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Any, options: dict[str, Any]
     ) -> Any:
         for step, (rows, _, call) in enumerate(_steps(q, k, v, group, options)):
-            part, part_lse = FORWARD(call)
+            part, part_lse = FORWARD.execute(call)
             if step == 0:
                 out, lse = part.float(), part_lse
             else:
@@ -112,7 +130,7 @@ class _RingAttention(torch.autograd.Function):
         dq, arrival = torch.zeros_like(q, dtype=torch.float32), None
         for rows, keys, call in _steps(q, k, v, ctx.group, ctx.options):
             upstream = {"out": out[:, rows], "dout": dout[:, rows], "lse": lse[..., rows], "dlse": dlse[..., rows]}
-            own_dq, *own, _ = BACKWARD(changed(call, **upstream))
+            own_dq, *own, _ = BACKWARD.execute(changed(call, **upstream))
             dq[:, rows] += own_dq
             # The sums of dK and dV follow their shard, and one more step brings them home.
             sums = arrival() if arrival else [x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v)]

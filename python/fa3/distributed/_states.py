@@ -13,6 +13,17 @@ def all_reduce_states(out: torch.Tensor, lse: torch.Tensor, group: Any = None) -
     """Merges each rank's output and LSE for the same queries and its own keys. All ranks get the same bits.
 
     It is one all-gather and `merge_states`, which suits decoding: few queries, and a cost that is all latency.
+
+    Args:
+        out, lse: what an attention function returned with `return_lse`.
+        group: by default the world.
+
+    Returns:
+        The output and the LSE over all ranks' keys.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 256, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> out, lse = fa3.distributed.all_reduce_states(*fa3.forward(q, k, v, return_lse=True))
     """
     check_tensor("out", out)
     check_tensor("lse", lse)

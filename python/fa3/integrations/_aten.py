@@ -51,13 +51,13 @@ def whole_sdpa(
     if (causal and q_shape[2] != k_shape[2]) or q.dtype not in SIXTEEN_BITS or not is_hopper(q.device):
         return None
     try:
-        return FORWARD(Call(q, k, v, causal, scale, mask=mask, heads_first=True, keeps_strides=True), True)[0]
+        return FORWARD.execute(Call(q, k, v, causal, scale, mask=mask, heads_first=True, keeps_strides=True), True)[0]
     except (TypeError, ValueError):  # PyTorch broadcasts more, and has its own words for what is wrong
         return None
 
 
 def _gradients(call: Call, dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Tensors:
-    return BACKWARD(changed(call, dout=dout, out=out, lse=lse), True)[:3]
+    return BACKWARD.execute(changed(call, dout=dout, out=out, lse=lse), True)[:3]
 
 
 def _flash_call(inputs: Tensors, sizes: list[Any], causal: bool, options: dict[str, Any]) -> Call:
@@ -77,7 +77,12 @@ def _flash_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
     call = _flash_call((q, k, v), sizes, causal, options)
     if not _accepts(q, v, dropout, debug, *options.values()) or q.shape[-1] != v.shape[-1]:
         return None
-    return *FORWARD(call, True), q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64), q.new_empty(0)
+    return (
+        *FORWARD.execute(call, True),
+        q.new_empty(2, dtype=torch.uint64),
+        q.new_empty((), dtype=torch.uint64),
+        q.new_empty(0),
+    )
 
 
 def _flash_backward(dout: torch.Tensor, *rest: Any, **options: Any) -> Tensors | None:
@@ -109,7 +114,7 @@ def _cudnn_forward(
 ) -> tuple[Any, ...] | None:
     if not _accepts(q, v, dropout, bias, debug, *options.values()):
         return None
-    out, lse = FORWARD(_cudnn_call(q, k, v, causal, scale), True)
+    out, lse = FORWARD.execute(_cudnn_call(q, k, v, causal, scale), True)
     seeds = (q.new_empty((), dtype=torch.long) for _ in range(2))
     return out, lse.unsqueeze(3), None, None, q.shape[2], k.shape[2], *seeds, None
 
@@ -136,7 +141,7 @@ def _cudnn_ragged_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *re
     call = _flash_call((q, k, v), sizes, False, options)
     if call.kind is None or not _accepts(q, v, dropout, bias, *flags, *options.values()):
         return None
-    return *FORWARD(call, True), *sizes, *(q.new_empty((), dtype=torch.long) for _ in range(2)), None
+    return *FORWARD.execute(call, True), *sizes, *(q.new_empty((), dtype=torch.long) for _ in range(2)), None
 
 
 def _cudnn_ragged_backward(dout: torch.Tensor, *rest: Any, **options: Any) -> Tensors | None:

@@ -39,7 +39,16 @@ class _Activation:
 
 
 def activate() -> _Activation:
-    """Takes effect at once, in all threads. Undo it with `deactivate()` or the result's `remove()`, or use `with`."""
+    """Runs PyTorch's attention on fa3's kernels, at once and in all threads.
+
+    Returns:
+        A handle that undoes it: call its `remove()`, or use it in `with`. `deactivate()` does so too.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 4, 256, 64, device="cuda", dtype=torch.bfloat16)
+        >>> with fa3.integrations.torch.activate():
+        ...     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    """
     if not hasattr(torch.library, "get_kernel"):
         raise RuntimeError(f"fa3.integrations.torch needs PyTorch 2.9 or newer, but this is {torch.__version__}")
     with _lock, warnings.catch_warnings():
@@ -56,7 +65,11 @@ def activate() -> _Activation:
 
 
 def deactivate() -> None:
-    """Gives PyTorch its own kernels back."""
+    """Gives PyTorch its own kernels back. It does nothing if fa3 is not active.
+
+    Example:
+        >>> fa3.integrations.torch.deactivate()
+    """
     with _lock:
         if _libraries:
             unregister(_libraries.pop())

@@ -15,7 +15,11 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """Call it before loading a model. Calling it again does no harm."""
+    """Lets models take `attn_implementation="fa3"`. Call it before loading one; calling it again does no harm.
+
+    Example:
+        >>> fa3.integrations.transformers.register()
+    """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
 

@@ -29,15 +29,15 @@ _MOST_TOKENS, _MOST_ROWS = 2**24, 2**27
 
 
 def draw(probs: Any, top_k: Any, top_p: Any, generator: Any) -> torch.Tensor:
-    return FILTER(FilterCall(probs, top_k, top_p, _uniforms("probs", probs, generator)))[0]
+    return FILTER.execute(FilterCall(probs, top_k, top_p, _uniforms("probs", probs, generator)))[0]
 
 
 def renormalize(probs: Any, top_k: Any, top_p: Any) -> torch.Tensor:
-    return FILTER(FilterCall(probs, top_k, top_p, None))[0]
+    return FILTER.execute(FilterCall(probs, top_k, top_p, None))[0]
 
 
 def verify_chain(draft: Any, tokens: Any, target: Any, generator: Any) -> torch.Tensor:
-    return CHAIN(ChainCall(draft, tokens, target, _uniforms("target_probs", target, generator)))[0]
+    return CHAIN.execute(ChainCall(draft, tokens, target, _uniforms("target_probs", target, generator)))[0]
 
 
 def _uniforms(name: str, probs: Any, generator: Any) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -22,6 +22,8 @@ from .split import SLOTS_PER_WORKER, plan_merge
 DECODE_ROWS = 16
 _WIDEST_TEAM = 8
 _RING_BYTES = 128 * 1024  # of all warps
+# All that changes when a dense K and V grow.
+_KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for axis in ("batch", "token", "head")))
 
 
 class DecodeTiling(NamedTuple):
@@ -105,16 +107,16 @@ def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | N
     team = math.gcd(inputs.kv_heads, _WIDEST_TEAM)
     workers = max(builder.gpu.multiprocessors // team, 1) * team
     fill_shared(params, problem, out, lse, inputs.group)
-    fill_keys(params, inputs.k, inputs.v, inputs.keys)
+    params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
     params.most_parts, params.decode_queries = choice.most_parts, choice.most_queries
     params.team_bits = team.bit_length() - 1
     launches = [Launch(variant.program, workers)]
     if choice.most_parts > 1:
         slots = SLOTS_PER_WORKER * workers
         launches.append(plan_merge(params, builder, out.dtype, slots, DECODE_ROWS, variant.value_dim))
-    builder.launch(params, *launches)
+    builder.launch(params, *launches, variables=_KEY_FIELDS)
 
 
-def fill_keys(params: Any, k: Spec, v: Spec, keys: int) -> None:
-    """All that changes when a dense K and V grow."""
-    params.k_rows, params.v_rows, params.k_lengths.tokens = Rows.of(k), Rows.of(v), keys
+def key_values(keys: int, k_strides: tuple[int, ...], v_strides: tuple[int, ...]) -> tuple[int, ...]:
+    """For the variables of the decode kernel's stage. The strides are those of a Rows."""
+    return keys, *k_strides, *v_strides
