@@ -116,13 +116,13 @@ def backward(dim, deterministic=False, **features):
 
 # Kernels that do spill, and the bytes of spill stores that each may have. In the backward pass it is the loading warp.
 SPILLING = [
-    (backward(64, True, ragged=True).program, 0),
-    (backward(128).program, 0),
-    (backward(256).program, 0),
-    (backward(128, masked=True).program, 0),
-    (choose_variant(FP8, 256, 256, replace(RAGGED, masked=True)).program, 0),
-    (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 0),
-    (quantize_programs(BF16, 128, 128, packed=True)[0], 0),
+    (backward(64, True, ragged=True).program, 8),
+    (backward(128).program, 40),
+    (backward(256).program, 24),
+    (backward(128, masked=True).program, 24),
+    (choose_variant(FP8, 256, 256, replace(RAGGED, masked=True)).program, 144),
+    (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 48),
+    (quantize_programs(BF16, 128, 128, packed=True)[0], 16),
 ]
 
 

@@ -22,7 +22,7 @@ def _family(signature: Signature) -> tuple[Any, ...]:
 
 
 def _grown(old: tuple[int, ...], shape: Any, strides: Any, heads_first: bool, itemsize: int) -> tuple[int, ...] | None:
-    """The new length of K or V and its strides in bytes, if nothing else differs and the kernel can read it in place."""
+    """The new length of K or V and its strides in bytes, if nothing else differs and it can be read in place."""
     (batch, tokens, heads, dim), (batch_stride, token_stride, head_stride, dim_stride) = shape, strides
     if heads_first:
         tokens, heads, token_stride, head_stride = heads, tokens, head_stride, token_stride

@@ -43,7 +43,7 @@ class Stage(NamedTuple):
 
 
 class LoadedStage(NamedTuple):
-    """Its image is written from a list of sources: the addresses, the stream, the `offsets` applied, and `constants`."""
+    """Its image is written from these sources: the addresses, the stream, the `offsets` applied, and `constants`."""
 
     offsets: tuple[tuple[int, int], ...]  # for pointers into a tensor: its number, and how far in
     constants: tuple[Any, ...]  # the variables' values, and then the runs of bytes that lie between the other sources

@@ -50,7 +50,7 @@ def describe(
 
 @functools.lru_cache(maxsize=1024)
 def encode(encoding: Encoding) -> bytes:
-    """The first 8 bytes are the tensor's address, where Hopper's TMA unit reads it. Each launch writes its own there."""
+    """The first 8 bytes are the tensor's address, where Hopper's TMA unit reads it. A launch writes its own there."""
     shape, byte_strides, element_bytes, (tile_heads, tile_rows, tile_columns) = encoding
     panel_bytes = 128 if tile_columns * element_bytes % 128 == 0 else 64
     storage = ctypes.create_string_buffer(2 * ctypes.sizeof(TensorMap))
