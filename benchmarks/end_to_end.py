@@ -17,7 +17,7 @@ from .measure import has_hopper
 from .report import table, times
 
 CONTENDERS = ("sdpa", "fa3", "sdpa+activate")
-_ROUNDS, _TOLERANCE = 7, 0.05
+_ROUNDS, _TOLERANCE = 24, 0.05
 Work = Callable[[], torch.Tensor]
 
 
@@ -82,8 +82,8 @@ def _milliseconds(work: Work) -> float:
     return (time.perf_counter() - start) * 1000
 
 
-def measure(model: Any, work: Work) -> tuple[dict[str, float], float]:
-    """Each contender's median milliseconds, and the largest difference from SDPA's result."""
+def measure(model: Any, work: Work) -> tuple[dict[str, list[float]], float]:
+    """Each contender's milliseconds in each round, and the largest difference from SDPA's result."""
     results, samples = {}, {name: list[float]() for name in CONTENDERS}
     for name in CONTENDERS:
         with running(model, name):
@@ -94,7 +94,13 @@ def measure(model: Any, work: Work) -> tuple[dict[str, float], float]:
                 time.sleep(0.05)
                 samples[name].append(_milliseconds(work))
     difference = torch.tensor([relative_error(results[name], results["sdpa"]) for name in CONTENDERS]).max()
-    return {name: statistics.median(each) for name, each in samples.items()}, float(difference)
+    return samples, float(difference)
+
+
+def _gain(theirs: list[float], ours: list[float]) -> str:
+    """The median of the rounds' ratios, since a host's speed drifts; and its standard error, from their quartiles."""
+    lower, median, upper = statistics.quantiles(a / b for a, b in zip(theirs, ours, strict=True))
+    return f"{times(median)} +- {0.93 * (upper - lower) / len(ours) ** 0.5:.3f}"
 
 
 def main() -> int:
@@ -105,10 +111,12 @@ def main() -> int:
         parser.error("these measurements need a Hopper GPU")
     model, lines, correct = make_model(options.layers), [], True
     for title, work in workloads(model).items():
-        timed, difference = measure(model, work)
+        samples, difference = measure(model, work)
         correct &= difference < _TOLERANCE
-        gains = (times(timed["sdpa"] / timed[name]) for name in CONTENDERS[1:])
-        lines.append([title, *(f"{each:.1f}" for each in timed.values()), *gains, f"{difference:.3f}"])
+        gains = (_gain(samples["sdpa"], samples[name]) for name in CONTENDERS[1:])
+        lines.append(
+            [title, *(f"{statistics.median(each):.1f}" for each in samples.values()), *gains, f"{difference:.3f}"]
+        )
     print(f"{options.layers} layers in BF16 on {torch.cuda.get_device_name()}: milliseconds\n")
     print(table(["End to end", *CONTENDERS, "fa3's gain", "activate's gain", "Difference"], lines))
     return 0 if correct else 1

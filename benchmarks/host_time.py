@@ -13,7 +13,7 @@ import fa3
 from .feature_cases import GROUPS
 from .shapes import FP8, Shape
 
-_ROUNDS, _CALLS = 21, 100
+_ROUNDS, _CALLS = 41, 100
 SDPA, SDPA_STEP = "torch SDPA", "torch SDPA, forward and backward"
 Calls = dict[str, Callable[[int], object]]  # each takes which of two sets of inputs to use
 _sdpa: Any = torch.nn.functional.scaled_dot_product_attention

@@ -14,6 +14,7 @@ from fa3._base.operation import OPERATIONS
 from fa3._jit import driver, kernel, tensor_map
 from fa3._jit.program import Program
 from fa3._jit.tensor_map import TensorMap
+from fa3.integrations._aten import _SDPA_PLANS
 
 MULTIPROCESSORS = 132
 DEVICE = -1  # what a CPU tensor gives as its index
@@ -42,6 +43,7 @@ class Launched(NamedTuple):
 def forget_plans():
     for operation in OPERATIONS:
         operation.forget_plans()
+    _SDPA_PLANS.clear()
 
 
 def _prototype(*kinds):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fa3
@@ -67,8 +68,10 @@ def test_opcheck(device):
     }
     assert {operator._opname for operator, _ in calls.seen} == names
     for operator, args in calls.seen:
-        if operator._opname == "attention_backward":
-            args = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
+        differentiable = operator._opname != "attention_backward"
+        args = tree_map_only(
+            torch.Tensor, lambda x, on=differentiable: x.detach().requires_grad_(x.requires_grad and on), args
+        )
         # The schema test compares its inputs with arithmetic that FP8 lacks.
         has_fp8 = any(getattr(x, "dtype", None) == FP8 for x in args)
         checks = (

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fa3._attention.run import Forward
 from fa3.integrations.torch import activate, deactivate
+from stand_in import forget_plans
 from support import BF16, FP16, TOLERANCE, error, make_inputs, make_ragged, ragged_reference, reference
 
 aten = torch.ops.aten
@@ -165,6 +166,7 @@ def test_what_is_declined(served):
 
 @pytest.fixture
 def our_calls(monkeypatch):
+    forget_plans()
     calls, run = [], Forward.run
     monkeypatch.setattr(Forward, "run", lambda *each: calls.append(each[2]) or run(*each))
     return calls
@@ -183,6 +185,22 @@ def test_eager_inference_takes_the_short_cut(served, our_calls, mode, queries, c
         want = reference(*(x.transpose(1, 2) for x in (q, k, v)), causal, 0.1, mask=mask)[0].transpose(1, 2)
     assert len(our_calls) == 1 and not our_calls[0].return_lse
     assert error(out, want) < TOLERANCE[BF16] and out.squeeze().stride() == q.squeeze().stride()
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@torch.no_grad()
+def test_the_short_cut_tells_calls_apart(served, stand_in):
+    q, k, v = heads_first("cpu", queries=3, keys=3)
+    calls = [{}, {"scale": 0.5}, {"is_causal": True}, {"attn_mask": torch.ones(3, 3, dtype=torch.bool)}]
+    with activate():
+        for options in calls * 2:
+            sdpa(q, k, v, **options)
+    found = [
+        (x.params["score_scale"], x.params.get("window_right"), "mask.bits" in x.params)
+        for x in stand_in.launches
+        if x.program.shared_bytes
+    ]
+    assert found[:4] == found[4:] and len(set(found)) == 4
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from .._hooks.record import record
 from .._operations.pack_mask import PackedMask
 from .._operations.transpose import TransposedV
 from .base import AttentionOperation
-from .call import NO_WINDOW, Call
+from .call import Call
 from .cpu.forward import attend_in_pytorch
 from .gradients import BACKWARD
 from .planner import plan_attention
@@ -27,17 +27,17 @@ from .policies.visibility import check_window_type
 from .problem import Problem, check_call, check_out
 from .refill import Refills
 
+_SCORE_MOD = Call._fields.index("score_mod")
+
 
 def attend(call: Call) -> Any:
     """Returns the output, or that and the LSE."""
-    if call.window_size is not NO_WINDOW:
-        check_window_type(call.window_size)  # a signature tells (1, 0) from (1.0, 0) no better than == does
-    if (
-        call.score_mod is not None
-        or call.mask is not None
-        or type(call.v) is TransposedV
-        or type(call.window_size) is not tuple
-    ):
+    window = call.window_size
+    # A signature would not tell (1, 0) from (1.0, 0), and cannot hold a list.
+    if not (type(window) is tuple and len(window) == 2 and type(window[0]) is int and type(window[1]) is int):
+        check_window_type(window)
+        call = changed(call, window_size=tuple(window))
+    if call.score_mod is not None or call.mask is not None or type(call.v) is TransposedV:
         call = _taken_apart(call)
     results = FORWARD.execute(call)
     return results if call.return_lse else results[0]
@@ -45,14 +45,14 @@ def attend(call: Call) -> Any:
 
 def _taken_apart(call: Any) -> Call:
     """With only tensors and plain values in it."""
-    changes: dict[str, Any] = {"window_size": tuple(call.window_size)} if type(call.window_size) is not tuple else {}
     if call.score_mod is not None:
-        changes["score_mod"], changes["listed"] = record(call.score_mod, call.q)
+        text, tensors = record(call.score_mod, call.q)
+        call = Call(*call[:_SCORE_MOD], text, *call[_SCORE_MOD + 1 : -1], tensors)  # in half the time of `changed`
     if isinstance(call.mask, PackedMask):
-        changes.update(mask=call.mask._bits, mask_cells=call.mask._cells, mask_shape=tuple(call.mask.shape))
+        call = changed(call, mask=call.mask._bits, mask_cells=call.mask._cells, mask_shape=tuple(call.mask.shape))
     if isinstance(call.v, TransposedV) and call.kind is None:
-        changes.update(v=call.v._data, v_size=(call.v.shape[1], call.v.shape[3]))
-    return changed(call, **changes) if changes else call
+        call = changed(call, v=call.v._data, v_size=(call.v.shape[1], call.v.shape[3]))
+    return call
 
 
 def autocast_inputs(*inputs: Any) -> tuple[Any, ...]:

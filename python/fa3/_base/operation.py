@@ -173,13 +173,16 @@ class Operation(Generic[CallT]):
         form, settings, tensors = self.take_apart(call)
         return self.check(form.assemble(settings, specs_of(tensors, torch.is_grad_enabled(), addressed=False)))
 
-    def check_ahead(self, call: CallT) -> None:
-        """`check_only` for a call that is about to be made. It costs little if such a call was planned before."""
+    def known_plan(self, call: CallT, grad_enabled: bool) -> Planned | None:
         form, settings, tensors = self.take_apart(call)
         with contextlib.suppress(RuntimeError, TypeError):
-            if signature_of(form, torch.is_grad_enabled(), settings, tensors) in self._plans:
-                return
-        self.check_only(self.tidied(call))
+            return self._plans.get(signature_of(form, grad_enabled, settings, tensors)) if form.is_plain else None
+        return None
+
+    def check_ahead(self, call: CallT) -> None:
+        """`check_only` for a call that is about to be made. It costs little if such a call was planned before."""
+        if not self.known_plan(call, torch.is_grad_enabled()):
+            self.check_only(self.tidied(call))
 
     def refuse(self, call: CallT, field: str) -> NoReturn:
         """For a call that an operator cannot take. Its own checks say best why."""

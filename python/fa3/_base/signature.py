@@ -28,7 +28,9 @@ def changed(call: CallT, **changes: Any) -> CallT:
     return type(call)(*values)
 
 
-def signature_of(form: "Form", grad_enabled: bool, settings: tuple[Any, ...], tensors: Sequence[Any]) -> Signature:
+def signature_of(
+    form: "Form | None", grad_enabled: bool, settings: tuple[Any, ...], tensors: Sequence[Any]
+) -> Signature:
     """All that a plan may depend on. It is flat because that is quickest to hash and to compare."""
     facts = [form, grad_enabled, settings]
     for x in tensors:

@@ -17,6 +17,7 @@ _is_transforming, _is_included = _C._are_functorch_transforms_active, _C._dispat
 empty_on_gpu: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
 # Takes a GPU's index. A build without CUDA lacks it, and never needs it.
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+is_flash_enabled = _C._get_flash_sdp_enabled  # among SDPA's back ends
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 

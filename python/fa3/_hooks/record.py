@@ -101,12 +101,21 @@ class _Element(_Value):
     __slots__ = ()
 
 
-def _arguments(tape: Tape) -> list[_Value]:
+def _arguments(tape: Tape) -> tuple[_Value, ...]:
     """Stand-ins have no `__init__`, which would double their cost."""
-    values = [_Value(), _Value(), _Value(), _Value(), _Value()]
-    for value, text in zip(values, "01234"):  # noqa: B905
-        value.tape, value.text = tape, text
+    values = score, batch, head, query, key = _Value(), _Value(), _Value(), _Value(), _Value()
+    score.tape = batch.tape = head.tape = query.tape = key.tape = tape
+    score.text, batch.text, head.text, query.text, key.text = "0", "1", "2", "3", "4"
     return values
+
+
+def _operator(name: str) -> Callable[[_Value, Any], _Value]:
+    def method(self: _Value, other: Any) -> _Value:
+        result = _Value()
+        result.tape, result.text = self.tape, self.tape.add_operator(name, self, other)
+        return result
+
+    return method
 
 
 def _method(name: str, kind: type[_Value] = _Value) -> Callable[..., _Value]:
@@ -120,11 +129,18 @@ def _method(name: str, kind: type[_Value] = _Value) -> Callable[..., _Value]:
 
 _Element.__getitem__ = _method("__getitem__", _Element)  # type: ignore[attr-defined]
 for _name in (
-    *(f"__{prefix}{name}__" for name in BINARY_OPERATORS for prefix in ("", "r", "i")),
-    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")),
-    *(name for name in dir(torch.Tensor) if name[0] != "_" and callable(getattr(torch.Tensor, name))),
+    *(prefix + name for name in BINARY_OPERATORS for prefix in ("", "r", "i")),
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
 ):
-    setattr(_Value, _name, _method(_name))
+    setattr(_Value, f"__{_name}__", _operator(f"__{_name}__"))
+for _name in ("__neg__", "__pos__", "__abs__", "__invert__", *(name for name in dir(torch.Tensor) if name[0] != "_")):
+    if callable(getattr(torch.Tensor, _name)):
+        setattr(_Value, _name, _method(_name))
 
 
 class _TensorStandIns(TorchFunctionMode):

@@ -40,8 +40,13 @@ class Tape:
         self.calls.append(f"('{name}',{is_method},({written}),{{{named}}}),")
         return f"{_LAST_INPUT + len(self.calls)}"
 
+    def add_operator(self, name: str, first: Traced, second: Any) -> str:
+        """`add` for the most common calls, in less time."""
+        self.calls.append(f"('{name}',True,({first.text},{self.write(second)}),{{}}),")
+        return f"{_LAST_INPUT + len(self.calls)}"
+
     def text(self, result: Any) -> str:
-        if not isinstance(result, (Traced, torch.Tensor, int, float, numbers.Real)):
+        if not isinstance(result, _SCORES):
             raise TypeError(f"score_mod must return a score, got {type(result).__name__}")
         return f"({''.join(self.calls)}),{self.write(result)}"
 
@@ -68,6 +73,7 @@ class Tape:
 
 
 _LAST_INPUT = len(INPUTS) - 1
+_SCORES = (Traced, torch.Tensor, int, float, numbers.Real)
 
 
 def _write_tensor(number: int) -> str:

@@ -3,6 +3,7 @@
 Results have the strides that the operators' meta functions promise, which compiled graphs rely on.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,14 @@ from .._attention.gradients import BACKWARD
 from .._attention.run import FORWARD
 from .._base.checks import is_hopper
 from .._base.dtypes import SIXTEEN_BITS
-from .._base.signature import changed
+from .._base.operation import remember
+from .._base.plan import LoadedPlan
+from .._base.signature import Signature, changed, signature_of
 from .._base.sizes import MAX_HEAD_DIM
 from .._base.torch_private import is_intercepted
 
 Tensors = tuple[torch.Tensor, ...]
+_SDPA_PLANS: OrderedDict[Signature, LoadedPlan | None] = OrderedDict()
 
 
 def _accepts(q: torch.Tensor, v: torch.Tensor, dropout: float, *unsupported: Any) -> bool:
@@ -25,7 +29,36 @@ def _accepts(q: torch.Tensor, v: torch.Tensor, dropout: float, *unsupported: Any
     return plain and q.dtype in SIXTEEN_BITS and max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_DIM and is_hopper(q.device)
 
 
-def whole_sdpa(
+def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor | None:
+    """Takes eager calls that need no gradient before PyTorch chooses a back end.
+
+    The others go on to the operators below, so that autograd and compiled graphs are as they are without fa3. The
+    dispatcher's call into Python uses up what fa3 saves on the host, so a known call goes straight to its plan.
+    """
+    has_mask = bool(rest) and rest[0] is not None
+    if not type(q) is type(k) is type(v) is torch.Tensor or (has_mask and type(rest[0]) is not torch.Tensor):
+        return None
+    if is_intercepted():
+        return None
+    tensors = (q, k, v, rest[0]) if has_mask else (q, k, v)
+    try:
+        signature = signature_of(None, torch.is_grad_enabled(), (rest[1:], *options.items()), tensors)
+    except RuntimeError:  # a tensor has no strides or no memory
+        return None
+    if plan := _SDPA_PLANS.get(signature):
+        return plan.run(tensors)[0]
+    if (call := _sdpa_call(q, k, v, *rest, **options)) is None:
+        return None
+    try:
+        out = FORWARD.execute(call, True)[0]
+    except (TypeError, ValueError):  # PyTorch broadcasts more, and has its own words for what is wrong
+        return None
+    if planned := FORWARD.known_plan(call, False):
+        remember(_SDPA_PLANS, signature, planned.plan)
+    return out
+
+
+def _sdpa_call(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -34,26 +67,16 @@ def whole_sdpa(
     causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> torch.Tensor | None:
-    """Takes eager calls that need no gradient before PyTorch chooses a back end, which halves their host time.
-
-    The others go on to the operators below, so that autograd and compiled graphs are as they are without fa3.
-    """
-    if not type(q) is type(k) is type(v) is torch.Tensor or is_intercepted() or dropout:
-        return None
+) -> Call | None:
     if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
         return None
-    q_shape, k_shape = q.shape, k.shape
-    if not len(q_shape) == len(k_shape) == 4 or not (enable_gqa or q_shape[1] == k_shape[1]):
+    if not q.ndim == k.ndim == v.ndim == 4 or not _accepts(q, v, dropout):
         return None
-    if mask is not None and (causal or type(mask) is not torch.Tensor or mask.dtype != torch.bool):
+    if (q.shape[1] != k.shape[1] and not enable_gqa) or (causal and q.shape[2] != k.shape[2]):
         return None
-    if (causal and q_shape[2] != k_shape[2]) or q.dtype not in SIXTEEN_BITS or not is_hopper(q.device):
+    if mask is not None and (causal or mask.dtype != torch.bool):
         return None
-    try:
-        return FORWARD.execute(Call(q, k, v, causal, scale, mask=mask, heads_first=True, keeps_strides=True), True)[0]
-    except (TypeError, ValueError):  # PyTorch broadcasts more, and has its own words for what is wrong
-        return None
+    return Call(q, k, v, causal, scale, mask=mask, heads_first=True, keeps_strides=True)
 
 
 def _gradients(call: Call, dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Tensors:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._base.torch_private import unregister
+from .._base.torch_private import is_flash_enabled, unregister
 from ._aten import KERNELS, whole_sdpa
 
 __all__ = ["activate", "deactivate"]
@@ -80,7 +80,7 @@ def _put_in_front(library: torch.library.Library, name: str, key: str, kernel: C
 
     def run(keys: Any, *arguments: Any, **options: Any) -> Any:
         # A caller who has turned the flash back end off is asking for another.
-        results = kernel(*arguments, **options) if torch.backends.cuda.flash_sdp_enabled() else None
+        results = kernel(*arguments, **options) if is_flash_enabled() else None
         return original.call_boxed(keys, *arguments, **options) if results is None else results
 
     library.impl(name, run, key, with_keyset=True)
