@@ -80,12 +80,14 @@ def test_compiling_needs_no_stderr(monkeypatch, capsys, closed):
     assert capsys.readouterr().out == ""
 
 
-@pytest.mark.parametrize(("version", "advice"), [("12.9.4", "nvrtc-cu12"), ("13.0.3", "nvrtc>=13,<14")])
+@pytest.mark.parametrize(
+    ("version", "advice"), [("12.8", "nvrtc-cu12"), ("13.0", "nvrtc>=13,<14"), (None, "nvrtc>=13,<14")]
+)
 def test_a_missing_nvrtc_names_the_package_for_this_cuda(monkeypatch, version, advice):
     def fail():
         raise RuntimeError("Failure finding libnvrtc.so.12 or libnvrtc.so.13")
 
-    monkeypatch.setattr(toolchain.bindings, "__version__", version)
+    monkeypatch.setattr("torch.version.cuda", version)
     monkeypatch.setattr(toolchain.nvrtc, "nvrtcVersion", fail)
     with pytest.raises(toolchain.ToolchainError, match=f"Run: pip install .*{advice}"):
         toolchain.nvrtc_version.__wrapped__()

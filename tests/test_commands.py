@@ -1,7 +1,10 @@
 """`python -m fa3`, and the package as pip installs it."""
 
+import ast
+import re
 import shutil
 import subprocess
+import zipfile
 
 import pytest
 import torch
@@ -35,6 +38,38 @@ def test_doctor_says_how_to_mend_each_problem(tmp_path):
 def test_doctor_is_content_on_hopper(capsys):
     assert _main(["doctor"]) == 0
     assert torch.cuda.get_device_name() in capsys.readouterr().out
+
+
+def _write_wheel(folder, name, version, *needs):
+    stem = f"{name.replace('-', '_')}-{version}"
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        lines = [
+            "Metadata-Version: 2.1",
+            f"Name: {name}",
+            f"Version: {version}",
+            *(f"Requires-Dist: {x}" for x in needs),
+        ]
+        wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines))
+        wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
+        wheel.writestr(f"{stem}.dist-info/RECORD", "")
+
+
+def test_installing_keeps_a_pytorch_for_cuda_12(tmp_path):
+    """With empty wheels that have the real ones' requirements."""
+    for torch_version, cuda in (("2.10.0", "12.9.4"), ("2.11.0", "13.0.3")):
+        _write_wheel(tmp_path, "torch", torch_version, f"cuda-bindings=={cuda}")
+        _write_wheel(tmp_path, "cuda-python", cuda, f"cuda-bindings~={cuda}")
+        _write_wheel(tmp_path, "cuda-bindings", cuda)
+    _write_wheel(tmp_path, "nvidia-cutlass", "4.2.0", "cuda-python>=11.8.0")
+    for name in ("einops", "numpy", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl"):
+        _write_wheel(tmp_path, name, "13.0.0")
+    needs = re.search(r"^dependencies = (\[.*?^\])", (ROOT / "pyproject.toml").read_text(), re.DOTALL | re.MULTILINE)[1]
+    _write_wheel(tmp_path, "fa3", "0", *ast.literal_eval(needs))
+    run_python("-m", "venv", "--without-pip", tmp_path / "venv")
+    install = ("-m", "pip", "--isolated", "--python", tmp_path / "venv", "install", "--no-index", "-f", tmp_path)
+    run_python(*install, "torch==2.10.0", cwd=tmp_path, PYTHONPATH="")
+    plan = run_python(*install, "--dry-run", "fa3", cwd=tmp_path, PYTHONPATH="")[0].splitlines()[-1]
+    assert "cuda-python-12.9.4" in plan.replace("_", "-") and "torch" not in plan
 
 
 USE_INSTALLED = """

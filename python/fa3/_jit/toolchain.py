@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from cuda import bindings
+import torch
 from cuda.bindings import nvrtc
 
 
@@ -21,9 +21,8 @@ def nvrtc_version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except (RuntimeError, OSError) as error:
-        # The bindings load only the NVRTC of their own major version.
-        major = int(bindings.__version__.partition(".")[0])
-        wanted = "nvidia-cuda-nvrtc-cu12" if major == 12 else f"'nvidia-cuda-nvrtc>={major},<{major + 1}'"
+        is_cuda_12 = (torch.version.cuda or "").startswith("12.")  # the error itself names every version's library
+        wanted = "nvidia-cuda-nvrtc-cu12" if is_cuda_12 else "'nvidia-cuda-nvrtc>=13,<14'"
         raise ToolchainError(f"fa3 cannot load NVRTC ({error}). Run: pip install {wanted}") from error
     if (major, minor) < (12, 8):
         raise ToolchainError(
