@@ -50,12 +50,12 @@ def test_lengths(device, dim, deterministic, queries, keys):
 @all_head_dims
 @both_orders
 def test_two_keys(device, dim, deterministic):
-    """One row then has all of dQ, and its delta comes from the rounded output. docs/training.md states this limit."""
+    """One row then has all of dQ and dK, and its delta comes from the rounded output. See docs/training.md."""
     inputs = make_inputs(device, queries=700, keys=2, dim=dim)
-    check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True, dq_factor=4)
+    check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True, score_factor=4)
 
 
-@pytest.mark.xfail(reason="dQ can be over twice PyTorch's error", raises=AssertionError)
+@pytest.mark.xfail(reason="dQ and dK can be over twice PyTorch's error", raises=AssertionError)
 def test_two_keys_meet_the_usual_bound_at_every_seed(device):
     for seed in range(60):
         torch.manual_seed(seed)

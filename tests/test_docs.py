@@ -13,7 +13,7 @@ from support import ROOT
 from test_released import public_functions
 
 FUNCTIONS = public_functions()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def samples(page):

@@ -118,7 +118,7 @@ def through_aliases(s, b, h, q, k):
     same.sub_(1).mul_(0.5)
     d //= 16
     d += (h + 1).long()
-    copy += d.to(copy.dtype) / 8
+    copy += d.to(copy.dtype) / 8 + (d / 2).to(s.device, torch.int32)
     return s + copy + torch.finfo(copy.dtype).eps
 
 

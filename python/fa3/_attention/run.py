@@ -47,7 +47,7 @@ def _taken_apart(call: Any) -> Call:
     """With only tensors and plain values in it."""
     if call.score_mod is not None:
         text, tensors = record(call.score_mod, call.q)
-        call = Call(*call[:_SCORE_MOD], text, *call[_SCORE_MOD + 1 : -1], tensors)  # in half the time of `changed`
+        call = type(call)(*call[:_SCORE_MOD], text, *call[_SCORE_MOD + 1 : -1], tensors)  # quicker than `changed`
     if isinstance(call.mask, PackedMask):
         call = changed(call, mask=call.mask._bits, mask_cells=call.mask._cells, mask_shape=tuple(call.mask.shape))
     if isinstance(call.v, TransposedV) and call.kind is None:

@@ -135,7 +135,8 @@ class Lowering:
         return source._replace(indices=source.indices + (index if type(index) is tuple else (index,)))
 
     def call_to(self, value: Any, dtype: Any = None, device: Any = None) -> Value:
-        if dtype is None or isinstance(dtype, str):
+        dtype = device if isinstance(dtype, str) else dtype  # as in `to(device, dtype)`
+        if dtype is None:
             return self.scalar(value)
         return self.cast(value, kind_of(dtype) if isinstance(dtype, torch.dtype) else self.scalar(dtype).kind)
 

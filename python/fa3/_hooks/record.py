@@ -127,7 +127,7 @@ def _method(name: str, kind: type[_Value] = _Value) -> Callable[..., _Value]:
     return method
 
 
-_Element.__getitem__ = _method("__getitem__", _Element)  # type: ignore[attr-defined]
+setattr(_Element, "__getitem__", _method("__getitem__", _Element))  # noqa: B010
 for _name in (
     *(prefix + name for name in BINARY_OPERATORS for prefix in ("", "r", "i")),
     "eq",
