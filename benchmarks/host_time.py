@@ -58,12 +58,13 @@ def _decode() -> Calls:
     # No length comes twice. The views are made beforehand, as a model would have made them for SDPA too.
     k, v = _random(2, 1, 512 + (_ROUNDS + 1) * _CALLS, 2, 128)
     growing = iter([(k[:, :keys], v[:, :keys]) for keys in range(512, k.shape[1])])
-    scales = (0.1 + count * 1e-6 for count in itertools.count())
+    numbers = itertools.count(1000)
     fixed: Any = (k[:, :512], v[:, :512])
     return {
         "paged decode": lambda i: fa3.forward_paged(q[i], k_cache, v_cache, table, lengths),
         "decode with a growing key length": lambda i: fa3.forward(q[i], *next(growing)),
-        "decode, checked and planned anew": lambda i: fa3.forward(q[i], *fixed, softmax_scale=next(scales)),
+        "decode with a new scale": lambda i: fa3.forward(q[i], *fixed, softmax_scale=1 / next(numbers)),
+        "decode, checked and planned anew": lambda i: fa3.forward(q[i], *fixed, window_size=(next(numbers), 0)),
     }
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_void_p
@@ -14,8 +15,9 @@ from fa3._attention.run import FORWARD
 from fa3._base import operation
 from fa3._jit import driver, tensor_map
 from launch_cases import CASES, RECORDED, record, summary
+from paged import Batch
 from stand_in import DEVICE, PRIMARY_CONTEXT, Address, forget_plans
-from support import BF16, make_inputs
+from support import BF16, FP8, make_inputs
 
 
 def test_launches_are_those_recorded(stand_in):
@@ -83,6 +85,34 @@ def test_a_growing_cache_refills_its_plan_to_what_the_planner_would_give(stand_i
     assert refilled == _without_addresses(stand_in.launches)
 
 
+@pytest.mark.parametrize("case", ["dense", "decode", "mixed", "quantized"])
+def test_new_scales_refill_a_plan_to_what_the_planner_would_give(stand_in, checks, case):
+    def call(step):
+        scales = {"softmax_scale": 0.1 * step, "k_descale": step / 3, "v_descale": -1.0 / step}
+        if case == "quantized":
+            fa3.forward(*make_inputs("cpu"), fp8=True, softmax_scale=0.1 * step)
+        elif case == "mixed":
+            batch.run(**scales)
+        else:  # whose keys grow too
+            fa3.forward(
+                *make_inputs("cpu", FP8, queries=200 if case == "dense" else 1, keys=900), q_descale=2, **scales
+            )
+            fa3.forward(*make_inputs("cpu", FP8, queries=1, keys=900 + step), q_descale=2, **scales)
+
+    batch = Batch("cpu", [1, 40], [50, 2000], storage=FP8)
+    for step in range(1, 6):
+        call(step)
+    assert len(checks) == {"dense": 6, "decode": 1, "mixed": 1, "quantized": 5}[case]
+    refilled = _without_addresses(stand_in.launches)
+    stand_in.launches.clear()
+    for step in range(1, 6):
+        forget_plans()
+        call(step)
+    assert refilled == _without_addresses(stand_in.launches)
+    with pytest.raises(ValueError, match="softmax_scale must be finite"):
+        call(math.inf)
+
+
 @pytest.mark.parametrize(
     ("k_shape", "v_shape"),
     [
@@ -104,7 +134,7 @@ def test_plans_are_bounded_and_keep_no_tensor(stand_in, monkeypatch):
     monkeypatch.setattr(operation, "MOST_PLANS", 10)
     inputs = make_inputs("cpu", queries=1)
     for step in range(30):
-        fa3.forward(*inputs, softmax_scale=step / 30)
+        fa3.forward(*inputs, softcap=step + 1)
     assert len(FORWARD._plans) == len(FORWARD._refills._by_family) == 10
 
     def holds_tensor(value):

@@ -1,24 +1,88 @@
-"""Decoding over a dense K and V meets a new length at every step. The last plan then serves, with new lengths in it."""
+"""Some calls differ from a planned one only in numbers that the kernels read. They get a copy of its plan, with those.
+
+Decoding over a dense K and V meets a new length at every step, and each layer of a model may have descales of its own.
+Such a copy keeps the old Problem, of which a run on the GPU reads neither the scales nor a dense batch's length.
+"""
 
 from collections import OrderedDict
 from typing import Any
 
+from .._base.descales import known_factor
 from .._base.operation import Planned, remember
 from .._base.plan import LoadedPlan
-from .._base.signature import FACTS, FIRST_FACT, Signature
+from .._base.signature import FACTS, FIRST_FACT, Signature, changed
 from .._base.sizes import MAX_LENGTH
 from .call import Call
 from .choice import decodes_only, splits_decoding
-from .kernels.decode import key_values
+from .kernels.params import SCALE_FIELDS
+from .policies.scores import known_scale
 from .policies.visibility import simplest_window
 from .problem import Problem
 
 _K, _V = FIRST_FACT + FACTS, FIRST_FACT + 2 * FACTS  # where a signature has their shapes, and after those their strides
+_SCALES = ("softmax_scale", "q_descale", "k_descale", "v_descale")
 
 
-def _family(signature: Signature) -> tuple[Any, ...]:
-    """The signature without the shapes and strides of K and V."""
+class Refills:
+    def __init__(self) -> None:
+        self._by_family: OrderedDict[Signature, Planned] = OrderedDict()
+
+    def offer(self, signature: Signature, call: Call, planned: Planned) -> None:
+        if planned.plan and not planned.problem.weights.quantizes:  # whose pass reads the scale too
+            remember(self._by_family, _without_scales(signature, call), planned)
+            self._offer_to_grow(signature, planned)
+
+    def _offer_to_grow(self, signature: Signature, planned: Planned) -> None:
+        problem: Problem = planned.problem
+        is_simple = not (problem.sequences.listed or problem.visibility.mask or problem.out)
+        if is_simple and decodes_only(problem) and problem.inputs.k.is_addressable and problem.inputs.v.is_addressable:
+            remember(self._by_family, _without_keys(signature), planned)
+
+    def find(self, signature: Signature, call: Call) -> Planned | None:
+        """None leaves the call to the checks and the planner, also if it is a bad one."""
+        if (known := self._by_family.get(_without_keys(signature))) and (values := _key_values(known, signature, call)):
+            return _refilled(known, len(SCALE_FIELDS), values)
+        if known := self._by_family.get(_without_scales(signature, call)):
+            scales = known_scale(call, known.problem.inputs.head_dim), known_factor("v_descale", call.v_descale)
+            refilled = _refilled(known, 0, scales)
+            self._offer_to_grow(signature, refilled)
+            return refilled
+        return None
+
+    def clear(self) -> None:
+        self._by_family.clear()
+
+
+def _refilled(known: Planned, first: int, values: tuple[Any, ...]) -> Planned:
+    problem, plan, differentiable = known
+    assert plan is not None
+    stages = tuple([stage.with_values(first, values) if stage.has_variables else stage for stage in plan.stages])
+    return Planned(problem, LoadedPlan(plan.buffers, stages, *plan[2:]), differentiable)
+
+
+def _without_keys(signature: Signature) -> Signature:
     return signature[:_K] + signature[_K + 2 : _V] + signature[_V + 2 :]
+
+
+def _without_scales(signature: Signature, call: Call) -> Signature:
+    form, grad_enabled = signature[:2]
+    return form, grad_enabled, form.settings(changed(call, **dict.fromkeys(_SCALES))), *signature[FIRST_FACT:]
+
+
+def _key_values(known: Planned, signature: Signature, call: Call) -> tuple[int, ...] | None:
+    """For the decode kernel's KEY_FIELDS, if K and V have only grown or shrunk and the planner would choose alike."""
+    if len(signature[_K]) != 4 or len(signature[_V]) != 4:
+        return None
+    old, visibility = known.problem.inputs, known.problem.visibility
+    k = _grown(old.k.shape, signature[_K], signature[_K + 1], call.heads_first, old.k.dtype.itemsize)
+    v = _grown(old.v.shape, signature[_V], signature[_V + 1], call.heads_first, old.k.dtype.itemsize)
+    if k is None or v is None or not 0 < (keys := k[0]) == v[0] <= MAX_LENGTH:
+        return None
+    if simplest_window(call.window_size, call.causal, old.queries, keys) != visibility.window:
+        return None
+    if splits_decoding(visibility.most_keys_seen(keys)) != splits_decoding(visibility.most_keys_seen(old.keys)):
+        return None
+    return k + v[1:]
 
 
 def _grown(old: tuple[int, ...], shape: Any, strides: Any, heads_first: bool, itemsize: int) -> tuple[int, ...] | None:
@@ -31,38 +95,3 @@ def _grown(old: tuple[int, ...], shape: Any, strides: Any, heads_first: bool, it
     if (batch_stride | token_stride | head_stride) * itemsize % 16:
         return None
     return tokens, batch_stride * itemsize if batch > 1 else 0, token_stride * itemsize, head_stride * itemsize
-
-
-class Refills:
-    def __init__(self) -> None:
-        self._by_family: OrderedDict[Any, Planned] = OrderedDict()
-
-    def offer(self, signature: Signature, planned: Planned) -> None:
-        """Keeps the plan if all that it does is to decode K and V where they lie."""
-        problem: Problem = planned.problem
-        is_simple = planned.plan and not (problem.sequences.listed or problem.visibility.mask or problem.out)
-        if is_simple and decodes_only(problem) and problem.inputs.k.is_addressable and problem.inputs.v.is_addressable:
-            remember(self._by_family, _family(signature), planned)
-
-    def find(self, signature: Signature, call: Call) -> Planned | None:
-        """None leaves the call to the checks and the planner, also if it is a bad one."""
-        known = self._by_family.get(_family(signature))
-        if known is None or len(signature[_K]) != 4 or len(signature[_V]) != 4:
-            return None
-        problem, plan, differentiable = known
-        old, visibility, itemsize = problem.inputs, problem.visibility, problem.inputs.k.dtype.itemsize
-        k = _grown(old.k.shape, signature[_K], signature[_K + 1], call.heads_first, itemsize)
-        v = _grown(old.v.shape, signature[_V], signature[_V + 1], call.heads_first, itemsize)
-        if k is None or v is None or not 0 < (keys := k[0]) == v[0] <= MAX_LENGTH:
-            return None
-        if simplest_window(call.window_size, call.causal, old.queries, keys) != visibility.window:
-            return None
-        if splits_decoding(visibility.most_keys_seen(keys)) != splits_decoding(visibility.most_keys_seen(old.keys)):
-            return None
-        assert plan is not None
-        stages = (plan.stages[0].with_values(key_values(keys, k[1:], v[1:])),)
-        # The problem keeps the old length. A run reads it only for ragged batches and for `out`.
-        return Planned(problem, LoadedPlan(plan.buffers, stages, *plan[2:]), differentiable)
-
-    def clear(self) -> None:
-        self._by_family.clear()

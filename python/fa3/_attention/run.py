@@ -139,7 +139,7 @@ class Forward(AttentionOperation):
 
     def plan_anew(self, signature: Signature, call: Call, tensors: Tensors) -> Planned:
         planned = super().plan_anew(signature, call, tensors)
-        self._refills.offer(signature, planned)
+        self._refills.offer(signature, call, planned)
         return planned
 
     def forget_plans(self) -> None:

@@ -26,6 +26,10 @@ class Factors(NamedTuple):
 NO_DESCALE = Factors()
 
 
+def known_factor(name: str, descale: Any) -> float:
+    return 1.0 if descale is None or isinstance(descale, (Spec, torch.Tensor)) else check_scale(name, descale)
+
+
 def check_descale(name: str, descale: Any, k: Spec, sequences: int) -> Factors:
     if descale is None:
         return NO_DESCALE

@@ -39,7 +39,7 @@ class Stage(NamedTuple):
     params: Any  # a ctypes structure, whose pointers are null or placeholders
     launches: tuple[Launch, ...]
     tensor_maps: dict[str, tuple[Encoding, int]]  # by field: what it describes, and that tensor's placeholder
-    variables: tuple[str, ...] = ()  # integer fields, such as "rows.stride", that can be given new values later
+    variables: tuple[str, ...] = ()  # fields, such as "rows.stride", that can be given new values later
 
 
 class LoadedStage(NamedTuple):
@@ -50,10 +50,12 @@ class LoadedStage(NamedTuple):
     arrange: Callable[[Sequence[Any]], Sequence[Any]]  # puts the sources in the image's order
     write: Callable[..., None]
     kernels: tuple[tuple[int, ctypes.c_void_p], ...]  # numbered
+    has_variables: bool
 
-    def with_values(self, values: tuple[int, ...]) -> "LoadedStage":
-        """One for each of its variables."""
-        return LoadedStage(self.offsets, values + self.constants[len(values) :], self.arrange, self.write, self.kernels)
+    def with_values(self, first: int, values: tuple[Any, ...]) -> "LoadedStage":
+        """For its variables from the `first` on."""
+        constants = self.constants[:first] + values + self.constants[first + len(values) :]
+        return LoadedStage(self.offsets, constants, self.arrange, self.write, self.kernels, True)
 
 
 def _pointer_offsets(kind: Any, start: int) -> Iterator[int]:
@@ -77,7 +79,7 @@ def _find_field(kind: Any, path: str) -> tuple[int, str]:
     offset = _PARAMS_START
     for name in path.split("."):
         offset, kind = offset + getattr(kind, name).offset, dict(kind._fields_)[name]
-    return offset, {4: "i", 8: "q"}[ctypes.sizeof(kind)]
+    return offset, {ctypes.c_int32: "i", ctypes.c_int64: "q", ctypes.c_float: "f"}[kind]
 
 
 class _Recipe(NamedTuple):
@@ -133,7 +135,7 @@ def load_stage(stage: Stage, device: int, address_count: int) -> LoadedStage:
         params_type, stage.variables, pointers, len(launches), address_count
     )
     kernels = tuple(enumerate([kernel.load(each.program, device) for each in launches]))
-    return LoadedStage(offsets, read_constants(image), arrange, write, kernels)
+    return LoadedStage(offsets, read_constants(image), arrange, write, kernels, bool(stage.variables))
 
 
 class _ThreadMemory(threading.local):
@@ -160,7 +162,7 @@ def has_context(device: int) -> bool:
 def launch(stages: Sequence[LoadedStage], addresses: list[int]) -> None:
     """`addresses` are those that the placeholders number, and last the stream."""
     memory, start, configs, arguments = _memory.views
-    for offsets, constants, arrange, write, kernels in stages:
+    for offsets, constants, arrange, write, kernels, _ in stages:
         inner = [addresses[number] + offset for number, offset in offsets] if offsets else ()
         write(memory, start, *arrange((*addresses, *inner, *constants)))
         for index, function in kernels:

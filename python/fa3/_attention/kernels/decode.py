@@ -16,14 +16,14 @@ from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
 from ..problem import Problem
 from .features import Features, name_dims
-from .params import fill_shared, forward_params
+from .params import SCALE_FIELDS, fill_shared, forward_params
 from .split import SLOTS_PER_WORKER, plan_merge
 
 DECODE_ROWS = 16
 _WIDEST_TEAM = 8
 _RING_BYTES = 128 * 1024  # of all warps
 # All that changes when a dense K and V grow.
-_KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for axis in ("batch", "token", "head")))
+KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for axis in ("batch", "token", "head")))
 
 
 class DecodeTiling(NamedTuple):
@@ -114,9 +114,4 @@ def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | N
     if choice.most_parts > 1:
         slots = SLOTS_PER_WORKER * workers
         launches.append(plan_merge(params, builder, out.dtype, slots, DECODE_ROWS, variant.value_dim))
-    builder.launch(params, *launches, variables=_KEY_FIELDS)
-
-
-def key_values(keys: int, k_strides: tuple[int, ...], v_strides: tuple[int, ...]) -> tuple[int, ...]:
-    """For the variables of the decode kernel's stage. The strides are those of a Rows."""
-    return keys, *k_strides, *v_strides
+    builder.launch(params, *launches, variables=SCALE_FIELDS + KEY_FIELDS)

@@ -12,7 +12,7 @@ from ..._jit.kernel import Launch
 from ..._operations.transpose import column_alignment
 from ..problem import Problem
 from .forward_variant import ForwardVariant
-from .params import fill_shared
+from .params import SCALE_FIELDS, fill_shared
 from .schedule import choose_cluster_size, make_schedule, section_keys
 from .split import SLOTS_PER_WORKER, plan_merge
 from .tile_queue import plan_queue
@@ -51,7 +51,7 @@ def plan_forward(problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec |
     if parts > 1:
         slots = SLOTS_PER_WORKER * workers if features.listed else params.schedule.tiles
         launches.append(plan_merge(params, builder, out.dtype, slots, TILE_ROWS, variant.value_dim))
-    builder.launch(params, *launches, **maps)
+    builder.launch(params, *launches, variables=SCALE_FIELDS, **maps)
 
 
 def _describe_rows(params: Any, variant: ForwardVariant, q: Spec, out: Spec) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..problem import Problem
 from .schedule import Schedule
 
 Fields = tuple[tuple[str, Any], ...]
+SCALE_FIELDS = ("score_scale", "out_scale")  # the first variables of both kernels' stages
 _RECORD_BYTES, _WEIGHT_BYTES = 48, 8
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._base.checks import check_dtype, check_same_device, check_scale
-from ..._base.descales import Factors, check_descale
+from ..._base.descales import Factors, check_descale, known_factor
 from ..._base.dtypes import FP8
 from ..._base.rows import PerHead
 from ..._base.spec import Spec
@@ -112,16 +112,18 @@ class Scores(NamedTuple):
         return evaluate(steps, captured, scores, *block.indices(scores.shape[1]))
 
 
+def known_scale(call: Any, head_dim: int) -> float:
+    scale = head_dim**-0.5 if call.softmax_scale is None else check_scale("softmax_scale", call.softmax_scale)
+    q, k = known_factor("q_descale", call.q_descale), known_factor("k_descale", call.k_descale)
+    return check_scale("softmax_scale * q_descale * k_descale", scale * q * k)
+
+
 def check_scores(call: Any, inputs: Inputs, sequences: Sequences) -> Scores:
-    scale = inputs.head_dim**-0.5 if call.softmax_scale is None else check_scale("softmax_scale", call.softmax_scale)
     if call.q_descale is not None and inputs.dtype != FP8:
         raise ValueError(f"q_descale is only for {FP8} inputs, but q is {inputs.dtype}")
     q = check_descale("q_descale", call.q_descale, inputs.k, sequences.count)
     k = check_descale("k_descale", call.k_descale, inputs.k, sequences.count)
-    scale, cap = (
-        check_scale("softmax_scale * q_descale * k_descale", scale * q.known * k.known),
-        _check_cap(call.softcap),
-    )
+    scale, cap = known_scale(call, inputs.head_dim), _check_cap(call.softcap)
     if call.score_mod is None:
         return Scores(scale, q.tensor, k.tensor, cap)
     steps, loaded = lower(call.score_mod, tuple((spec.shape, spec.dtype) for spec in call.listed))
