@@ -38,7 +38,7 @@ class AttentionOperation(Operation[Call]):
 
     def field_axes(self, call: Call) -> dict[str, Axes]:
         """A ragged batch can be sharded only by heads."""
-        rows, lse = Axes(None if call.is_ragged else -4, -2), Axes(None if call.is_ragged else -3, -2)
+        rows, lse = Axes(None if call.is_ragged() else -4, -2), Axes(None if call.is_ragged() else -3, -2)
         keys = rows if call.kind is None else Axes(None, -2)
         return {
             **dict.fromkeys(("q", "out", "dout"), rows),
@@ -56,7 +56,7 @@ class AttentionOperation(Operation[Call]):
     def localized(self, call: Call, shard: dict[str, int]) -> Call:
         changes: dict[str, Any] = {}
         if call.score_mod is not None:
-            first_batch = 0 if call.is_ragged else shard["batch"] * call.q.shape[0]
+            first_batch = 0 if call.is_ragged() else shard["batch"] * call.q.shape[0]
             changes["score_mod"] = shifted(call.score_mod, first_batch, shard["heads"] * call.q.shape[-2])
         if call.mask is not None and call.mask_shape is not None:
             changes["mask_shape"] = (*call.mask.shape[:2], *(1, 1, *call.mask_shape)[-2:])

@@ -56,6 +56,5 @@ class Call(NamedTuple):
     v_size: tuple[int, int] | None = None  # the keys and the head dim of a TransposedV, whose data is then `v`
     listed: tuple[torch.Tensor, ...] = ()  # what score_mod reads
 
-    @property
     def is_ragged(self) -> bool:
         return self.kind == "ragged" or self.cu_seqlens_q is not None

@@ -62,7 +62,7 @@ class Backward(AttentionOperation):
         return tuple([None if x is None else x.new_empty(x.shape) for x in (call.q, call.k, call.v, call.sinks)])
 
     def differentiable_fields(self, call: Call) -> Collection[str]:
-        return call._fields
+        return self.call_type._fields
 
     def gradients(self, call: Call, results: Results, grads: Results) -> dict[str, Any]:
         raise NotImplementedError(

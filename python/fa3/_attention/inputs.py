@@ -74,7 +74,7 @@ class Inputs(NamedTuple):
 
 
 def check_inputs(call: Call) -> Inputs:
-    layout = Layout(call.is_ragged, call.heads_first, call.keeps_strides)
+    layout = Layout(call.is_ragged(), call.heads_first, call.keeps_strides)
     return (_check_paged if call.kind == "paged" else _check_unpaged)(call, layout)
 
 

@@ -46,8 +46,9 @@ def attend(call: Call) -> Any:
 def _taken_apart(call: Any) -> Call:
     """With only tensors and plain values in it."""
     if call.score_mod is not None:
-        text, tensors = record(call.score_mod, call.q)
-        call = type(call)(*call[:_SCORE_MOD], text, *call[_SCORE_MOD + 1 : -1], tensors)  # quicker than `changed`
+        values = list(call)  # quicker than `changed`
+        values[_SCORE_MOD], values[-1] = record(call.score_mod, call.q)
+        call = Call(*values)
     if isinstance(call.mask, PackedMask):
         call = changed(call, mask=call.mask._bits, mask_cells=call.mask._cells, mask_shape=tuple(call.mask.shape))
     if isinstance(call.v, TransposedV) and call.kind is None:
@@ -66,7 +67,9 @@ def autocast_inputs(*inputs: Any) -> tuple[Any, ...]:
 
 
 def _autocast(call: Call) -> Call:
-    q, k, v = call[:3] if call.kind == "paged" else autocast_inputs(call.q, call.k, call.v)
+    if call.kind == "paged":
+        return call
+    q, k, v = autocast_inputs(call.q, call.k, call.v)
     return call if q is call.q and k is call.k and v is call.v else changed(call, q=q, k=k, v=v)
 
 
@@ -116,7 +119,7 @@ class Forward(AttentionOperation):
     def fake(self, call: Call) -> Results:
         q, value_dim = call.q, call.v.shape[-1] if call.v_size is None else call.v_size[1]
         *batch, queries, heads, _ = q.shape
-        if len(batch) != (0 if call.is_ragged else 1):
+        if len(batch) != (0 if call.is_ragged() else 1):
             raise ValueError("q has the wrong number of axes")
         out = q.new_empty((*batch, queries, heads, value_dim), dtype=output_dtype(q.dtype))
         return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
@@ -132,7 +135,7 @@ class Forward(AttentionOperation):
 
     def axes(self, call: Call) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
         axes = self.field_axes(call)
-        return axes, (axes["q"], Axes(None if call.is_ragged else -3, -2))
+        return axes, (axes["q"], Axes(None if call.is_ragged() else -3, -2))
 
     def refilled(self, signature: Signature, call: Call) -> Planned | None:
         return self._refills.find(signature, call)

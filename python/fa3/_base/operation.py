@@ -13,7 +13,7 @@ from .checks import check_tensor
 from .operators import Operator
 from .plan import Gpu, LoadedPlan, Plan, PlanBuilder, Results
 from .sharding import Axes
-from .signature import CallT, Form, Signature, signature_of, specs_of
+from .signature import CallT, Form, Signature, note_fields, signature_of, specs_of
 from .spec import Spec
 from .torch_private import is_intercepted, is_lazy
 
@@ -86,6 +86,7 @@ class Operation(Generic[CallT]):
     # The path itself.
 
     def __init__(self) -> None:
+        note_fields(self.call_type)
         self._has_listed = self.call_type._fields[-1] == "listed"
         self._form_of = functools.lru_cache(maxsize=256)(functools.partial(Form, self.call_type))
         self._plans: OrderedDict[Signature, Planned] = OrderedDict()

@@ -16,15 +16,20 @@ from .spec import Spec
 
 CallT = TypeVar("CallT", bound=tuple[Any, ...])
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLACES: dict[type, dict[str, int]] = {}  # of each kind of call's fields
 Signature = tuple[Any, ...]
 FIRST_FACT, FACTS = 3, 7  # where a signature's facts about tensors start, and how many each has
 
 
+def note_fields(call_type: Any) -> None:
+    _PLACES[call_type] = {name: place for place, name in enumerate(call_type._fields)}
+
+
 def changed(call: CallT, **changes: Any) -> CallT:
     """As `_replace`, which is slower and which older versions of torch.compile cannot follow."""
-    values, fields = list(call), call._fields  # type: ignore[attr-defined]
+    values, places = list(call), _PLACES[type(call)]
     for name in changes:
-        values[fields.index(name)] = changes[name]
+        values[places[name]] = changes[name]
     return type(call)(*values)
 
 

@@ -146,7 +146,10 @@ class Append(Operation[AppendCall]):
 
     def through_operator(self, call: AppendCall) -> Results:
         """If an operator writes two tensors of one storage, Inductor copies one whole. So each gets an operator."""
-        are_tensors = all(isinstance(each, torch.Tensor) and not is_sharded(each) for each in call[:4])
+        are_tensors = all(
+            isinstance(each, torch.Tensor) and not is_sharded(each)
+            for each in (call.k_cache, call.v_cache, call.k, call.v)
+        )
         if torch.compiler.is_compiling() and are_tensors and len(_if_shared(call.k_cache, call.v_cache)):
             call = changed(call, v=call.v.clone())  # in case it lies in k_cache
             return _APPEND_K.operator(call) + _APPEND_V.operator(call)

@@ -152,7 +152,7 @@ class Merge(Operation[MergeCall]):
         return tuple([stack.new_empty(stack.shape[1:]) for stack in call.stacked()])
 
     def differentiable_fields(self, call: MergeCall) -> Collection[str]:
-        return call._fields
+        return "outs", "lses", "listed"
 
     def gradients(self, call: MergeCall, results: Results, grads: Results) -> dict[str, Any]:
         (out, lse), (outs, lses) = results, call.stacked()

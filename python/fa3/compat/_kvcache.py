@@ -189,7 +189,7 @@ def _append(
 ) -> Cache:
     descales = {name: options[name] for name in ("k_descale", "v_descale")} if k.dtype != cache.k.dtype else {}
     append_kv(k, v, *cache, cu_seqlens=offsets, **descales)
-    return Cache(*cache[:3], cache.lengths + (k.shape[1] if offsets is None else offsets.diff()))
+    return Cache(cache.k, cache.v, cache.table, cache.lengths + (k.shape[1] if offsets is None else offsets.diff()))
 
 
 def _attend(
