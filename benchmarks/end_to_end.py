@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import statistics
 import sys
 import time
@@ -88,6 +89,8 @@ def measure(model: Any, work: Work) -> tuple[dict[str, list[float]], float]:
     for name in CONTENDERS:
         with running(model, name):
             results[name] = work().double()
+    gc.collect()
+    gc.freeze()  # or a full collection, as long as half a turn, lands in some contender's
     for turn in range(_ROUNDS):
         for name in CONTENDERS[turn % 3 :] + CONTENDERS[: turn % 3]:
             with running(model, name):

@@ -1,14 +1,16 @@
 """The backward operation. Its call is the forward call, with that one's results and their gradients."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 
 from .._base.operation import Planned, Tensors
 from .._base.plan import PlanBuilder, Results
-from .._base.signature import changed
+from .._base.signature import Form, changed, picker
 from .._base.spec import Spec
+from .._base.torch_private import is_intercepted
 from .base import AttentionOperation
 from .call import Call
 from .cpu.backward import differentiate_in_pytorch
@@ -71,3 +73,31 @@ class Backward(AttentionOperation):
 
 
 BACKWARD = Backward()
+
+
+@functools.lru_cache(maxsize=256)
+def _backward_form(form: Form) -> tuple[Form, Callable[[Tensors], Tensors]]:
+    """For a forward call's form: that of its backward call, and what picks that one's tensors from the forward call's,
+    its results and dO."""
+    added = [Call._fields.index(name) for name in ("out", "lse", "dout")]
+    places = [place for place, kind in enumerate(form.types) if issubclass(kind, torch.Tensor)] + added
+    types = (torch.Tensor if place in added else kind for place, kind in enumerate(form.types))
+    return BACKWARD.form_of(*types), picker([places.index(place) for place in sorted(places)])
+
+
+def known_gradients(form: Form, settings: tuple[Any, ...], saved: Tensors, grads: Results) -> Results | None:
+    """dQ, dK and dV, if the backward call is an ordinary one that has a plan. Most of a small step is host time."""
+    dout, dlse = grads
+    if dout is None or dlse is not None or is_intercepted() or torch.is_grad_enabled():
+        return None
+    own_form, pick = _backward_form(form)
+    tensors = pick((*saved, dout))
+    planned = BACKWARD.known_plan(own_form, settings, tensors, False)
+    if (
+        not planned
+        or not planned.plan
+        or planned.problem.forward.weights.sinks
+        or torch.are_deterministic_algorithms_enabled()
+    ):
+        return None
+    return planned.plan.run(tensors)[:3]

@@ -21,7 +21,7 @@ from .._operations.transpose import TransposedV
 from .base import AttentionOperation
 from .call import Call
 from .cpu.forward import attend_in_pytorch
-from .gradients import BACKWARD
+from .gradients import BACKWARD, known_gradients
 from .planner import plan_attention
 from .policies.visibility import check_window_type
 from .problem import Problem, check_call, check_out
@@ -132,6 +132,8 @@ class Forward(AttentionOperation):
         dout = torch.zeros_like(out) if dout is None else dout
         dq, dk, dv, dsinks = BACKWARD.execute(changed(call, out=out, lse=lse, dout=dout, dlse=dlse))
         return {"q": dq, "k": dk, "v": dv, "sinks": None if call.sinks is None else dsinks}
+
+    quick_gradients = staticmethod(known_gradients)
 
     def axes(self, call: Call) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
         axes = self.field_axes(call)

@@ -30,9 +30,11 @@ def _keep(ctx: Any, recipe: _Recipe, tensors: tuple[torch.Tensor, ...], results:
 
 def _backward(ctx: Any, *grads: torch.Tensor | None) -> Results:
     recipe, saved = ctx.recipe, ctx.saved_tensors
-    count = len(saved) - len(grads)
-    found = recipe.operation.gradients(recipe.form.assemble(recipe.settings, saved[:count]), saved[count:], grads)
-    return None, None, *recipe.form.in_order(found, count)
+    operation, form, settings, count = recipe.operation, recipe.form, recipe.settings, len(saved) - len(grads)
+    if found := operation.quick_gradients(form, settings, saved, grads):
+        return None, None, *found, *(None,) * (count - len(found))
+    by_name = operation.gradients(form.assemble(settings, saved[:count]), saved[count:], grads)
+    return None, None, *form.in_order(by_name, count)
 
 
 class Fa3Eager(torch.autograd.Function):

@@ -1,6 +1,5 @@
 """The one path of every call: recognise it, check and plan it if it is new, and run it."""
 
-import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
@@ -13,7 +12,7 @@ from .checks import check_tensor
 from .operators import Operator
 from .plan import Gpu, LoadedPlan, Plan, PlanBuilder, Results
 from .sharding import Axes
-from .signature import CallT, Form, Signature, note_fields, signature_of, specs_of
+from .signature import PLAIN_TYPES, CallT, Form, Signature, note_fields, signature_of, specs_of
 from .spec import Spec
 from .torch_private import is_intercepted, is_lazy
 
@@ -67,6 +66,13 @@ class Operation(Generic[CallT]):
         """By field. The gradient of a result that was not used is None."""
         raise NotImplementedError
 
+    def quick_gradients(self, form: Form, settings: tuple[Any, ...], saved: Tensors, grads: Results) -> Results | None:
+        """Those of its first tensors, without putting the call together again; or None to leave it to `gradients`.
+
+        `saved` has the call's tensors, and then its results.
+        """
+        return None
+
     def argument_name(self, call: CallT, field: str) -> str:
         """What the user knows a field as."""
         return field
@@ -88,7 +94,7 @@ class Operation(Generic[CallT]):
     def __init__(self) -> None:
         note_fields(self.call_type)
         self._has_listed = self.call_type._fields[-1] == "listed"
-        self._form_of = functools.lru_cache(maxsize=256)(functools.partial(Form, self.call_type))
+        self.form_of = functools.lru_cache(maxsize=256)(functools.partial(Form, self.call_type))
         self._plans: OrderedDict[Signature, Planned] = OrderedDict()
         self.operator = Operator(self)
         OPERATIONS.append(self)
@@ -98,7 +104,7 @@ class Operation(Generic[CallT]):
         if not below_dispatcher and is_intercepted():
             return self.through_operator(call)
         arguments = call + call[-1] if self._has_listed and call[-1] else call
-        form = self._form_of(*map(type, arguments))
+        form = self.form_of(*map(type, arguments))
         if not (form.is_plain or below_dispatcher):
             return self.through_operator(call)
         tensors, settings = form.tensors(arguments), form.settings(arguments)
@@ -151,7 +157,7 @@ class Operation(Generic[CallT]):
     def take_apart(self, call: CallT) -> tuple[Form, tuple[Any, ...], tuple[Any, ...]]:
         """Its form, its settings and its tensors."""
         arguments = call + call[-1] if self._has_listed else call
-        form = self._form_of(*map(type, arguments))
+        form = self.form_of(*map(type, arguments))
         return form, form.settings(arguments), form.tensors(arguments)
 
     def named_tensors(self, call: CallT) -> list[tuple[str, torch.Tensor]]:
@@ -174,15 +180,18 @@ class Operation(Generic[CallT]):
         form, settings, tensors = self.take_apart(call)
         return self.check(form.assemble(settings, specs_of(tensors, torch.is_grad_enabled(), addressed=False)))
 
-    def known_plan(self, call: CallT, grad_enabled: bool) -> Planned | None:
-        form, settings, tensors = self.take_apart(call)
-        with contextlib.suppress(RuntimeError, TypeError):
-            return self._plans.get(signature_of(form, grad_enabled, settings, tensors)) if form.is_plain else None
-        return None
+    def known_plan(self, form: Form, settings: tuple[Any, ...], tensors: Tensors, grad_enabled: bool) -> Planned | None:
+        """For a call that was taken apart."""
+        if not PLAIN_TYPES.issuperset(map(type, tensors)):
+            return None
+        try:
+            return self._plans.get(signature_of(form, grad_enabled, settings, tensors))
+        except (RuntimeError, TypeError):
+            return None
 
     def check_ahead(self, call: CallT) -> None:
         """`check_only` for a call that is about to be made. It costs little if such a call was planned before."""
-        if not self.known_plan(call, torch.is_grad_enabled()):
+        if not self.known_plan(*self.take_apart(call), torch.is_grad_enabled()):
             self.check_only(self.tidied(call))
 
     def refuse(self, call: CallT, field: str) -> NoReturn:

@@ -138,12 +138,11 @@ class LoadedPlan(NamedTuple):
     spans: tuple[int, ...]
     device: int
 
-    def run(self, inputs: Sequence[torch.Tensor]) -> Results:
+    def run(self, tensors: tuple[torch.Tensor, ...]) -> Results:
         buffers, stages, copies_back, results, _, device = self
         if not has_context(device):
             with driver.primary_context(device):
-                return self.run(inputs)
-        tensors: Any = tuple(inputs)
+                return self.run(tensors)
         for shape, strides, dtype, source in buffers:
             tensors += (torch_private.empty_on_gpu(shape, strides, dtype),)
             if source:

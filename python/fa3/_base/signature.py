@@ -15,7 +15,7 @@ from .._jit.tensor_map import ALIGNMENT
 from .spec import Spec
 
 CallT = TypeVar("CallT", bound=tuple[Any, ...])
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _PLACES: dict[type, dict[str, int]] = {}  # of each kind of call's fields
 Signature = tuple[Any, ...]
 FIRST_FACT, FACTS = 3, 7  # where a signature's facts about tensors start, and how many each has
@@ -69,7 +69,7 @@ class Form:
     Equal settings of different types, such as 1 and True, belong to different forms.
     """
 
-    __slots__ = ("_call_type", "_fields", "_first_listed", "_names", "is_plain", "settings", "tensors")
+    __slots__ = ("_call_type", "_fields", "_first_listed", "_names", "is_plain", "settings", "tensors", "types")
 
     def __init__(self, call_type: Any, *types: type) -> None:
         """`types` are those of the call's fields, and then of its listed tensors."""
@@ -77,7 +77,7 @@ class Form:
         tensors = [place for place, kind in enumerate(types) if issubclass(kind, (torch.Tensor, Spec))]
         settings = [place for place in range(count) if place not in tensors and types[place] is not type(None)]
         self.tensors, self.settings = picker(tensors), picker(settings)
-        self.is_plain = all(types[place] in _PLAIN_TYPES for place in tensors)
+        self.types, self.is_plain = types, all(types[place] in PLAIN_TYPES for place in tensors)
         order = [*settings, *tensors]
         self._call_type, self._names = call_type, [call_type._fields[place] for place in tensors if place < count]
         self._first_listed = len(self._names) if count < len(call_type._fields) else None

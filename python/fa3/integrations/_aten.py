@@ -53,7 +53,7 @@ def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **
         out = FORWARD.execute(call, True)[0]
     except (TypeError, ValueError):  # PyTorch broadcasts more, and has its own words for what is wrong
         return None
-    if planned := FORWARD.known_plan(call, False):
+    if planned := FORWARD.known_plan(*FORWARD.take_apart(call), False):
         remember(_SDPA_PLANS, signature, planned.plan)
     return out
 
