@@ -18,7 +18,7 @@ from .measure import has_hopper
 from .report import table, times
 
 CONTENDERS = ("sdpa", "fa3", "sdpa+activate")
-_ROUNDS, _TOLERANCE = 24, 0.05
+_ROUNDS, _TOLERANCE = 21, 0.05
 Work = Callable[[], torch.Tensor]
 
 

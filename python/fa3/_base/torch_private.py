@@ -67,6 +67,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def key_set(dispatch_key: str) -> Any:
+    return _C.DispatchKeySet(getattr(_C.DispatchKey, dispatch_key))
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

@@ -9,7 +9,7 @@ from .._attention.call import NO_WINDOW
 from ._packed_sequences import Packing
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # a frozen one takes microseconds to make, in every layer
 class Pattern:
     """Which keys are seen. It goes through the model in place of a mask, in memory that is linear in the length."""
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._base.torch_private import is_flash_enabled, unregister
+from .._base.torch_private import is_flash_enabled, key_set, unregister
 from ._aten import KERNELS, whole_sdpa
 
 __all__ = ["activate", "deactivate"]
@@ -77,10 +77,11 @@ def deactivate() -> None:
 
 def _put_in_front(library: torch.library.Library, name: str, key: str, kernel: Callable[..., Any]) -> None:
     original = torch.library.get_kernel(getattr(torch.ops.aten, name).default, key)
+    keys = key_set(key)  # the dispatcher would pass its own, at a microsecond a call
 
-    def run(keys: Any, *arguments: Any, **options: Any) -> Any:
+    def run(*arguments: Any, **options: Any) -> Any:
         # A caller who has turned the flash back end off is asking for another.
         results = kernel(*arguments, **options) if is_flash_enabled() else None
         return original.call_boxed(keys, *arguments, **options) if results is None else results
 
-    library.impl(name, run, key, with_keyset=True)
+    library.impl(name, run, key)
