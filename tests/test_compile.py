@@ -118,6 +118,7 @@ def backward(dim, deterministic=False, **features):
 SPILLING = [
     (backward(64, True, ragged=True).program, 8),
     (backward(128).program, 40),
+    (backward(128, True, softcap=True).program, 40),
     (backward(256).program, 24),
     (backward(128, masked=True).program, 24),
     (choose_variant(FP8, 256, 256, replace(RAGGED, masked=True)).program, 144),

@@ -20,7 +20,8 @@ from ..cpu.blocks import Block
 from ..inputs import Inputs
 from .sequences import Sequences
 
-FIELDS = (("q_descale", PerHead), ("k_descale", PerHead), ("score_scale", ctypes.c_float), ("softcap", ctypes.c_float))
+# The floats lie apart: as neighbours ptxas loads them as a pair, and the backward pass with a cap then spills more.
+FIELDS = (("score_scale", ctypes.c_float), ("q_descale", PerHead), ("k_descale", PerHead), ("softcap", ctypes.c_float))
 CAPTURED_NAME = "a tensor in score_mod"
 _SOFTCAP_RANGE = (1e-12, 1e12)  # beyond these float32 cannot tell one cap from another, and its products would overflow
 _PARAMETER_TYPES = {torch.float32: ctypes.c_float, torch.int64: ctypes.c_int64}
