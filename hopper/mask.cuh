@@ -24,8 +24,9 @@ CUTE_DEVICE float mean_keys_ahead(Params const& params, Sequence sequence) {
   return params.window_right == 0 ? ::min(sequence.queries, sequence.keys) / 2.f : 0.f;
 }
 
-// Windowed reads both bounds at run time, so it can stand for causal and full attention too.
-template <bool Causal, bool Windowed, int BlockKeys>
+// Windowed reads both bounds at run time, so it can stand for causal and full attention too: a kernel may ask for it
+// whatever its variant. Any other switch of a mask is read from Config, which every kernel passes.
+template <class Config, bool Causal, bool Windowed, int BlockKeys>
 struct Mask {
   Sequence sequence;
   int left, right;  // of the window; at most 2^30

@@ -41,7 +41,7 @@ struct Softmax {
   float bias[2];   // a weight's exponent is score * gain + bias
   float limit[2];  // the smallest score that calls for a new top
   float sum[2];
-  bool negative_limit;  // in any row of the warp
+  bool negative_limit;  // whether `limit` is negative in any row of the warp
 
   template <class Scores>
   CUTE_DEVICE void start(Scores& scores, float tile_gain) {
@@ -55,7 +55,7 @@ struct Softmax {
     adopt_top(scores, peaks);
   }
 
-  // Before any block. The first one then outgrows it.
+  // Starts with no scores at hand. The limit is set so that the first block moves the top.
   CUTE_DEVICE void start_empty(float tile_gain) {
     gain = tile_gain;
     CUTE_UNROLL
@@ -76,7 +76,7 @@ struct Softmax {
 
   CUTE_DEVICE bool outgrown_by(Peaks peaks) const { return peaks.value[0] >= limit[0] | peaks.value[1] >= limit[1]; }
 
-  // The opposite, but false for a NaN too.
+  // Whether the top can stay. Unlike !outgrown_by(peaks), this is false if a peak is NaN.
   CUTE_DEVICE bool holds(Peaks peaks) const { return peaks.value[0] < limit[0] & peaks.value[1] < limit[1]; }
 
   // Whether the scores have fallen so far below the top that e4m3 is losing their weights.
@@ -99,12 +99,12 @@ struct Softmax {
     return rescale;
   }
 
-  // Unless the tensor cores made the sums, each lane has its own.
+  // Adds up the sums of a row's four lanes. Sums that the tensor cores made are whole already, and skip this.
   CUTE_DEVICE float row_total(int r) const {
     return reduce_row(sum[r], [](float a, float b) { return a + b; });
   }
 
-  // Values that go with it must be multiplied by kUnit.
+  // The row's denominator without the weights' 2^kOffset. An output that it divides must be multiplied by kUnit too.
   CUTE_DEVICE RowWeight weight(int r, float total) const {
     return {total == 0.f ? -kLargestFloat : fminf(fmaxf(top[r] * gain, -kLargestFloat), kLargestFloat), total * kUnit};
   }

@@ -51,7 +51,7 @@ struct StagedDq {
     arrive_as_warp(shared.dq_ring.full[nth % 2]);
   }
 
-  // In place of the visit that ends the work.
+  // Wakes the sending thread with no dQ, so that it sees the end of the work.
   CUTE_DEVICE void stop(uint32_t nth) const {
     acquire(nth);
     arrive_as_warp(shared.dq_ring.full[nth % 2]);

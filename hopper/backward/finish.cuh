@@ -13,7 +13,7 @@ CUTE_DEVICE void clear_outside_sequences(Gradient const& to, Lengths const& leng
   });
 }
 
-// A warp has one slice.
+// Each warp finishes one slice of dQ: 16 rows of 64 channels.
 template <class Config, class Params>
 CUTE_DEVICE void finish_backward(Params const& params) {
   Scratch<Config, Params> const scratch{params};

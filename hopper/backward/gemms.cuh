@@ -96,7 +96,7 @@ struct BackwardGemms {
     return result;
   }
 
-  // Or the compiler would keep every descriptor that never changes in a register, and spill.
+  // Hides a descriptor's value. Otherwise the compiler keeps each one that never changes in a register, and spills.
   static CUTE_DEVICE uint64_t fresh(uint64_t descriptor) {
     GmmaDescriptor result;
     result.desc_ = descriptor;

@@ -75,7 +75,7 @@ class BackwardConsumer {
     last = any_lane(flags.x);
   }
 
-  // Leaves them in shared memory too, for dQ.
+  // The score gradients also go to shared memory, where dQ's multiply reads them.
   template <int IssuedSince>
   CUTE_DEVICE void compute_gradients(Gradients& block) {
     int const lane = lane_index();
@@ -203,7 +203,7 @@ class BackwardConsumer {
     if (Traits::kLag ? first : last) arrive_as_warp(shared.k_ring.empty[LaggedPosition::after(dq_tiles()).stage]);
   }
 
-  // Those whose dQ is done too.
+  // How many finished tiles have their dQ done too. It may trail by one visit.
   CUTE_DEVICE uint32_t dq_tiles() const { return tiles - (Traits::kLag && first); }
 
   CUTE_DEVICE void close_visit() {
@@ -239,7 +239,7 @@ class BackwardConsumer {
   typename Gemms::Sums dk, dv;
   typename Traits::StageRing::Position stage;
   uint32_t count = 0, tiles = 0;  // the visits and the tiles that are done
-  bool first, last = true;        // whether this visit is, of its tile
+  bool first, last = true;        // whether this visit is its tile's first, and its last
 };
 
 }  // namespace fa3

@@ -12,7 +12,7 @@ class BackwardProducer {
       : params(params), shared(shared) {}
 
   CUTE_DEVICE void run() {
-    // In shared memory, as this warp has few registers.
+    // This lives in shared memory, as the warp has few registers.
     KeyPlace& place = shared.place;
     while (claim_tile<Traits>(params, place)) {
       __syncwarp();

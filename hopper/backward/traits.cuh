@@ -24,8 +24,8 @@ struct Visit {
   struct alignas(2) Flags {
     uint8_t last, partial;
   } flags;
-  bool first;      // of its tile, as is `last`
-  bool ends_work;  // and is no visit
+  bool first;      // the first visit of its tile; `flags.last` marks the last
+  bool ends_work;  // a marker that stops the consumers, not a real visit
 };
 
 template <class Config>
@@ -49,14 +49,14 @@ struct BackwardTraits : Config {
   static constexpr int kConsumerRegisters = 240;
   static constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
 
-  // Of 16 channels of K, in registers.
+  // How many steps of 16 channels of K stay in registers for a whole tile.
   static constexpr int kHeldSteps =
       cute::min(kAlternates && !kTransforms && !Config::kMasked ? 2 : 0, Config::kHeadDim / 16);
 
   // Whether the registers have room for a visit's LSEs, and then its deltas, before they are needed.
   static constexpr bool kHoldsStats = kQueries == 64 || (!kTransforms && !Config::kMasked);
 
-  using QueryMask = Mask<false, true, kQueries>;  // used transposed
+  using QueryMask = Mask<Config, false, true, kQueries>;  // used transposed
 
   using KeyTile = SharedTile<kKeys, 2 * kDim>;
   using QueryTile = SharedTile<kQueries, 2 * kDim>;

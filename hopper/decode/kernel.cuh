@@ -30,7 +30,7 @@ CUTE_DEVICE void finish_tile(Params const& params, WorkTile const& tile, typenam
   }
 }
 
-// Spares short calls a trip to memory after the one for the lengths.
+// Fetches a small page table while the lengths load. Short calls would otherwise wait for one and then the other.
 template <int Threads, class Params>
 CUTE_DEVICE void prefetch_small_table(Params const& params) {
   constexpr int line = 32;

@@ -33,7 +33,7 @@ struct DecodeQueries {
     }
   }
 
-  // To the type that is multiplied. It waits for the loads, so it comes after all others have been issued.
+  // Converts Q to the type that is multiplied. It waits for the loads, so call it after all others are issued.
   CUTE_DEVICE void convert() {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {

@@ -24,7 +24,7 @@ struct DecodeTraits : Config {
   static constexpr bool kFp8 = false, kQuantized = false, kPacked = true, kHasFirstKey = true;
   static constexpr bool kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
   static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
-  using KeyMask = Mask<false, true, kKeys>;  // a window covers causal and full attention
+  using KeyMask = Mask<Config, false, true, kKeys>;  // a window covers causal and full attention
 
   using KTile = SharedTile<kKeys, round_up(16 * kKeyUnits, 64)>;
   using VTile = SharedTile<kKeys, round_up(16 * kValueUnits, 64)>;

@@ -52,7 +52,7 @@ struct KvSource {
 
   template <int Rows, class Origin, class Tile>
   CUTE_DEVICE void load(TensorMap const& map, Origin from, Tile& to, FullBarrier& full) const {
-    // A window soon moves past a key for good.
+    // Later tiles read these keys again, so L2 should keep them; but a window soon moves past them for good.
     CacheHint const hint = Traits::kWindowed ? CacheHint::EVICT_NORMAL : CacheHint::EVICT_LAST;
     load_tile<Storage, Rows>(map, from, to, full, hint, params.cluster_size);
   }

@@ -65,7 +65,7 @@ struct RunningOutput {
   }
 
  private:
-  // A short rest is not worth a move of its own.
+  // Chooses the block at which the output is next parked. Blocks count down; if few would follow, it is not parked.
   CUTE_DEVICE void plan_park(int block) {
     next_park = block >= Traits::kParkBlocks + Traits::kParkBlocks / 4 ? block - Traits::kParkBlocks : -1;
   }

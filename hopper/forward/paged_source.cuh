@@ -94,7 +94,7 @@ struct PagedSource {
     if (elect_one_sync()) full.arrive();
   }
 
-  // In place: each lane left a free unit after each of its own.
+  // Converts FP8 to 16 bits in place. For that, each lane's gather left 16 free bytes after every 16 that it copied.
   template <class Element, int Units, int RowLanes, class Tile>
   static CUTE_DEVICE void widen(Tile& tile, int first_row) {
     constexpr int steps = Units / RowLanes;

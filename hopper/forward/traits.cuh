@@ -66,7 +66,7 @@ struct ForwardTraits : Config {
   static constexpr int kValueColumns = Config::kValueDim + (Config::kMmaSum ? 8 : 0);
   static_assert(kFp8 || !Config::kMmaSum);
 
-  using KeyMask = Mask<Config::kCausal, Config::kWindowed, kKeys>;
+  using KeyMask = Mask<Config, Config::kCausal, Config::kWindowed, kKeys>;
   using RowSoftmax = Softmax<Element>;
   using Values = Accumulator<kValueColumns>;
 

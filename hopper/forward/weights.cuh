@@ -32,8 +32,10 @@ class Weights {
     }
   }
 
+  // Exponentiates the deferred keys.
+  //
   // ptxas would spread this work between the instructions of Q K^T and starve the tensor cores, but it moves nothing
-  // out of a loop that changes it. So this is a loop, which `never` ends after one pass.
+  // out of a loop that changes it. So this is a loop of one pass: `never` is always false, which ptxas cannot see.
   CUTE_DEVICE void finish(RowSoftmax& softmax, bool never) {
     if constexpr (Traits::kDeferredKeys > 0) {
       CUTE_NO_UNROLL

@@ -62,7 +62,7 @@ CUTE_DEVICE void list_sequences(Params const& params) {
     uint32_t const first_slot = may_split ? sum_before<Config::kThreads>(parts > 1 ? own : 0, slots) : 0;
     if (present) state.sequences[rank] = {state.sequences[rank].batch, first_tile, parts, first_slot};
   }
-  // Only overlapping sequences have more.
+  // The host's bound on the tiles holds unless bad offsets make sequences overlap.
   if (threadIdx.x == 0) state.tiles = ::min(tiles, params.schedule.tiles + params.workspace.slots);
   for (int slot = threadIdx.x; slot < params.workspace.slots; slot += Config::kThreads) {
     workspace_of(params).record(slot).split.parts = 0;

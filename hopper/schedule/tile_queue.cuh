@@ -26,7 +26,7 @@ struct TileQueue {
     return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(&state().claimed, 1) : 0);
   }
 
-  // False only if the offsets are bad.
+  // Returns false if there is no such tile, which happens only with bad offsets.
   CUTE_DEVICE bool find(uint32_t index, TilePlace& place) const {
     if constexpr (Traits::kListed) {
       auto const* sequences = state().sequences;

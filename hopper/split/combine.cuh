@@ -5,7 +5,7 @@
 
 namespace fa3 {
 
-// The loads come first, so that they are in flight together.
+// Merges every `step`-th part from `first` on. They load four at a time, so that the loads are in flight together.
 template <class Workspace>
 CUTE_DEVICE MergedQuad merge_parts(Workspace workspace, Split split, int first, int step, int row, int quad) {
   constexpr int batch = 4;
@@ -25,12 +25,12 @@ CUTE_DEVICE MergedQuad merge_parts(Workspace workspace, Split split, int first, 
 template <class Config, class Params>
 CUTE_DEVICE void combine(Params const& params) {
   auto const workspace = workspace_of(params);
-  let_next_kernel_start();  // this one is too short to hide its launch
+  let_next_kernel_start();  // at once: this kernel is shorter than the next one's launch
   wait_for_previous_kernel();
   PartRecord const record = workspace.record(blockIdx.x);
   if (record.split.parts == 0) return;
 
-  // Many parts leave a block few quads, so several lanes then share one.
+  // A quad is four channels of a row. With many parts a block has few quads, so several lanes then share each.
   uint32_t const row_quads = 2 * params.out_units, quads = record.rows * row_quads;
   uint32_t const share = ceil_div(quads, uint32_t(record.split.parts));
   uint32_t const begin = record.split.part * share, end = ::min(begin + share, quads);

@@ -14,7 +14,7 @@ struct alignas(16) PartRecord {
   int batch, head, row, rows, q_start;
 };
 
-// python/fa3/_attention/kernels/split.py sizes it.
+// python/fa3/_attention/kernels/params.py sizes the workspace.
 template <class Layout>
 struct Workspace {
   Layout const& layout;
@@ -58,7 +58,7 @@ struct MergedQuad {
     *this = merged;
   }
 
-  // Once all parts are in.
+  // Normalises the quad and writes it to the output. Call it once every part is added.
   template <class Output, class Params>
   CUTE_DEVICE void store(Params const& params, int batch, int q_start, RowPlace row, int quad) const {
     float lse = weight.log_sum_exp(), scale = normalizer(weight.total);
