@@ -23,7 +23,7 @@ from .timing import Burst, Call, race
 _TOLERANCE = 0.005
 _SAMPLED_ROWS = 256
 # FlexAttention's default tile, and its autotuner's usual choice, each with and without TMA. The fastest counts.
-_FLEX_OPTIONS = [
+FLEX_OPTIONS = [
     tile | {"USE_TMA": tma}
     for tile in ({}, {"BLOCK_M": 128, "BLOCK_N": 128, "num_stages": 2, "num_warps": 8})
     for tma in (False, True)
@@ -49,7 +49,7 @@ def _flex_calls(case: Case, inputs: list[torch.Tensor]) -> Iterator[Call]:
         block_mask=blocks,
         enable_gqa=case.heads[0] != case.heads[1],
     )
-    for options in _FLEX_OPTIONS:
+    for options in FLEX_OPTIONS:
         yield functools.partial(lambda options: attend(q, k, v, kernel_options=options).transpose(1, 2), options)
 
 

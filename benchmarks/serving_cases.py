@@ -8,7 +8,7 @@ import torch
 from .shapes import FP8
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
-_ROTATED_BYTES = 256 * 2**20  # five times L2
+ROTATED_BYTES = 256 * 2**20  # five times L2
 _SPREAD = tuple(round(16 * 2048 ** (index * 27 % 64 / 63)) for index in range(64))
 
 
@@ -40,29 +40,36 @@ class Case:
         return sum(4 * HEADS * DIM * self.queries * (2 * keys - self.queries + 1) // 2 for keys in self.keys)
 
 
+def paginate(
+    tokens: torch.Tensor, lengths: torch.Tensor, page_size: int, copies: int = 1
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Scatters copies of (K or V, token, head, dim) over shuffled pages. Returns both caches, and each copy's table."""
+    device, counts = tokens.device, (lengths + page_size - 1) // page_size
+    used = torch.arange(int(counts.max()), device=device) < counts[:, None]
+    pages = torch.randperm(copies * int(counts.sum()), dtype=torch.int32, device=device)
+    tables = lengths.new_full((copies, *used.shape), -1)
+    tables[:, used] = pages.view(copies, -1)
+    caches = tokens.new_zeros(2, len(pages), page_size, *tokens.shape[2:])
+    requests = torch.repeat_interleave(lengths).long()
+    positions = torch.arange(len(requests), device=device) - (lengths.cumsum(0) - lengths)[requests]
+    for table in tables:
+        slots = table[requests, positions // page_size].long(), positions % page_size
+        caches.view(torch.uint8)[:, slots[0], slots[1]] = tokens.view(torch.uint8)
+    return caches, tables
+
+
 class Data:
     """The same keys in several copies, paged and contiguous. Calls take the copies in turn, so L2 holds none."""
 
     def __init__(self, case: Case, device: str = "cuda") -> None:
         torch.manual_seed(0)
-        self.copies = -(-_ROTATED_BYTES // case.kv_bytes)
+        self.copies = -(-ROTATED_BYTES // case.kv_bytes)
         self.q = torch.randn(len(case.keys), case.queries, HEADS, DIM, device=device).to(case.dtype)
         tokens = torch.randn(2, sum(case.keys), KV_HEADS, DIM, device=device, dtype=torch.bfloat16).to(case.storage)
         self.contiguous = tokens.expand(self.copies, *tokens.shape).contiguous()
         self.lengths = torch.tensor(case.keys, dtype=torch.int32, device=device)
         self.offsets = self.lengths.new_tensor([0, *itertools.accumulate(case.keys)])
-
-        counts = (self.lengths + case.page_size - 1) // case.page_size
-        used = torch.arange(int(counts.max()), device=device) < counts[:, None]
-        pages = torch.randperm(self.copies * int(counts.sum()), dtype=torch.int32, device=device)
-        self.tables = self.lengths.new_full((self.copies, *used.shape), -1)
-        self.tables[:, used] = pages.view(self.copies, -1)
-        self.caches = tokens.new_empty(2, len(pages), case.page_size, KV_HEADS, DIM)
-        requests = torch.repeat_interleave(self.lengths).long()
-        positions = torch.arange(len(requests), device=device) - self.offsets[requests]
-        for table in self.tables:
-            slots = table[requests, positions // case.page_size].long(), positions % case.page_size
-            self.caches.view(torch.uint8)[:, slots[0], slots[1]] = tokens.view(torch.uint8)
+        self.caches, self.tables = paginate(tokens, self.lengths, case.page_size, self.copies)
 
 
 def _both_caches(keys: tuple[int, ...], queries: int = 1, page_size: int = 16) -> list[Case]:

@@ -1,0 +1,147 @@
+"""The shapes of real models, and seeded random ones around them."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..shapes import FP8
+
+_DOCUMENTS = (5213, 33, 1200, 700, 2900, 411, 1800, 3000, 150, 977)
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    queries: tuple[int, ...]  # of each sequence
+    keys: tuple[int, ...]
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    value_dim: int = 128
+    causal: bool = True  # aligned to the bottom right
+    window: int = 0  # how many keys a causal query sees, its own among them; 0 is all
+    ragged: bool = False  # whether the sequences come packed end to end
+    train: bool = False
+    deterministic: bool = False
+    page_size: int = 0  # 0 is no paged cache
+    dtype: torch.dtype = torch.bfloat16  # of the queries
+    storage: torch.dtype = torch.bfloat16  # of the keys and values
+
+    @property
+    def even(self) -> bool:
+        return len(set(self.queries)) == len(set(self.keys)) == 1
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(self.keys) * self.kv_heads * (self.dim + self.value_dim) * self.storage.itemsize
+
+    @property
+    def shape(self) -> str:
+        queries, keys = (
+            f"{min(each)} to {max(each)}" if len(set(each)) > 1 else each[0] for each in (self.queries, self.keys)
+        )
+        dims = f"{self.dim}/{self.value_dim}" if self.dim != self.value_dim else self.dim
+        lengths = f"{len(self.queries)} x {queries}{f' on {keys}' * (self.queries != self.keys)}"
+        return f"{lengths}, {self.heads}/{self.kv_heads}, {dims}{', causal' * self.causal}"
+
+    def sees(self, position: Any, key: Any) -> Any:
+        """Whether a query sees a key of its sequence. `position` is that of the query's own key."""
+        if not self.causal:
+            return key >= 0
+        return (key <= position) & (key > position - self.window) if self.window else key <= position
+
+
+def _dense(title: str, batch: int, length: int, heads: int, kv_heads: int, dim: int, **rest: Any) -> Case:
+    keys, value_dim = rest.pop("keys", length), rest.pop("value_dim", dim)
+    return Case(title, (length,) * batch, (keys,) * batch, heads, kv_heads, dim, value_dim, **rest)
+
+
+def _encoder(title: str, batch: int, length: int, heads: int, dim: int, **rest: Any) -> Case:
+    return _dense(title, batch, length, heads, heads, dim, causal=False, **rest)
+
+
+def _paged(title: str, batch: int, queries: int, keys: int, heads: tuple[int, int, int], **rest: Any) -> Case:
+    return _dense(title, batch, queries, *heads, keys=keys, **{"page_size": 16} | rest)
+
+
+_LLAMA_HEADS = (32, 8, 128)
+_LLAMA = _dense("Llama 8k", 1, 8192, *_LLAMA_HEADS)
+_PACKED = Case("documents", _DOCUMENTS, _DOCUMENTS, ragged=True)
+_DEEPSEEK = _dense("DeepSeek", 1, 4096, 128, 128, 192, value_dim=128)
+_GPT_OSS = _dense("gpt-oss full", 1, 8192, 64, 8, 64)
+_GPT_OSS_WINDOW = replace(_GPT_OSS, title="gpt-oss window 128", window=128)
+_FLUX = _encoder("Flux", 1, 4608, 24, 128)
+_VIT = _encoder("ViT-B 197", 256, 197, 12, 64)
+
+_TRAINED = [
+    _LLAMA,
+    _dense("Llama 4 x 2k", 4, 2048, *_LLAMA_HEADS),
+    _dense("Llama, one KV head a GPU", 1, 8192, 8, 1, 128),
+    replace(_LLAMA, title="Llama deterministic", deterministic=True),
+    _PACKED,
+    _DEEPSEEK,
+    _dense("Gemma", 2, 8192, 8, 4, 256),
+    _dense("Phi d96", 2, 4096, 32, 32, 96),
+    _GPT_OSS,
+    _GPT_OSS_WINDOW,
+    _dense("GPT-2", 32, 1024, 12, 12, 64),
+    _FLUX,
+    _VIT,
+]
+GROUPS = {
+    "training": [replace(case, train=True) for case in _TRAINED],
+    "forward": [
+        _LLAMA,
+        _dense("Llama 2k", 1, 2048, *_LLAMA_HEADS),
+        _dense("Llama 512", 1, 512, *_LLAMA_HEADS),
+        _dense("Llama 4k, 4/1 heads", 1, 4096, 4, 1, 128),
+        _PACKED,
+        _GPT_OSS,
+        _GPT_OSS_WINDOW,
+        _dense("Gemma window 1k", 1, 16384, 8, 4, 256, window=1024),
+        _dense("Qwen3-Next", 1, 8192, 16, 2, 256),
+        _DEEPSEEK,
+        _FLUX,
+        _encoder("Wan cross", 1, 32760, 40, 128, keys=512),
+        _encoder("SDXL", 2, 4096, 10, 64),
+        _encoder("SDXL cross", 2, 4096, 10, 64, keys=77),
+        _encoder("temporal 24", 4096, 24, 10, 64),
+        _encoder("Swin 49", 4096, 49, 4, 32),
+        _encoder("BERT 128", 256, 128, 12, 64),
+        _VIT,
+        _encoder("SigLIP d72", 32, 729, 16, 72),
+        _encoder("Whisper", 16, 1500, 20, 64),
+        _encoder("Qwen-VL windows", 256, 64, 16, 80, ragged=True),
+    ],
+    "serving": [
+        _paged("decode 64 x 4k", 64, 1, 4096, _LLAMA_HEADS),
+        _paged("decode 256 x 256", 256, 1, 256, _LLAMA_HEADS),
+        _paged("decode 1 x 32k", 1, 1, 32768, _LLAMA_HEADS),
+        _paged("decode, 4 queries", 64, 4, 4096, (64, 4, 128)),
+        _paged("decode, FP8 cache", 64, 1, 4096, _LLAMA_HEADS, storage=FP8),
+        _paged("decode, 8 queries, FP8 cache", 64, 8, 4096, _LLAMA_HEADS, storage=FP8),
+        _paged("decode gpt-oss", 64, 1, 8192, (64, 8, 64)),
+        _paged("decode Gemma", 64, 1, 4096, (8, 4, 256)),
+        _paged("prefill", 2, 8192, 8192, _LLAMA_HEADS),
+        _paged("prefill, page 1", 2, 8192, 8192, _LLAMA_HEADS, page_size=1),
+        _paged("prefill, all FP8", 2, 8192, 8192, _LLAMA_HEADS, storage=FP8, dtype=FP8),
+        Case("a 2k chunk with 63 decodes", (2048, *[1] * 63), (6144, *[3000] * 63), ragged=True, page_size=16),
+    ],
+}
+
+
+def random_training(count: int, seed: int) -> list[Case]:
+    """Shapes that no rule was tuned on: odd lengths and groups, small batches, and cross attention."""
+    draw, cases = random.Random(seed), []
+    for index in range(count):
+        queries, keys = (round(2 ** draw.uniform(8, 13.5)) for _ in range(2))
+        group = draw.choice((1, 2, 4, 7, 8, 12))
+        kv_heads = draw.choice([heads for heads in (1, 2, 4, 8, 16, 32) if 4 <= heads * group <= 64])
+        dim, value_dim = draw.choice(((64, 64), (80, 80), (96, 96), (128, 128), (128, 128), (192, 128), (256, 256)))
+        batch, mask = draw.randint(1, 4), draw.choice(("causal", "causal", "full", "cross"))
+        lengths = (queries,) * batch, (keys if mask == "cross" else queries,) * batch
+        heads = kv_heads * group, kv_heads, dim, value_dim
+        cases.append(Case(f"random {index + 1}", *lengths, *heads, causal=mask == "causal", train=True))
+    return cases

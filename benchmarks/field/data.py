@@ -1,0 +1,83 @@
+"""A case's tensors, and the check of a result against float64."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..check import relative_error
+from ..serving_cases import paginate
+from .cases import Case
+
+_SAMPLED_ROWS = 256
+
+
+class Data:
+    """Seeded noise. Tensors are (token, head, dim) with the sequences end to end, which a dense batch only views."""
+
+    def __init__(self, case: Case, device: str = "cuda") -> None:
+        torch.manual_seed(0)
+
+        def noise(lengths: tuple[int, ...], heads: int, dim: int, dtype: torch.dtype) -> torch.Tensor:
+            return torch.randn(sum(lengths), heads, dim, device=device, dtype=torch.bfloat16).to(dtype)
+
+        self.case = case
+        self.q = noise(case.queries, case.heads, case.dim, case.dtype)
+        self.k, self.v = (noise(case.keys, case.kv_heads, dim, case.storage) for dim in (case.dim, case.value_dim))
+        self.dout = noise(case.queries, case.heads, case.value_dim, torch.bfloat16)
+        self.q_offsets, self.k_offsets = (
+            torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+            for lengths in (case.queries, case.keys)
+        )
+        self.lengths = self.k_offsets.diff()
+        if case.page_size:
+            (self.k_cache, self.v_cache), (table,) = paginate(
+                torch.stack((self.k, self.v)), self.lengths, case.page_size
+            )
+            self.table = table.clamp(min=0)  # a peer may follow entries past a request's end
+
+    def batched(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.unflatten(0, (len(self.case.queries), -1))
+
+
+class Exact:
+    """The output, and in training the gradients, of the last KV head in the first, last and longest sequences."""
+
+    def __init__(self, data: Data) -> None:
+        case = data.case
+        self._group = case.heads // case.kv_heads
+        sequences = {0, len(case.keys) - 1, case.keys.index(max(case.keys))}
+        self._parts = [self._solve(data, sequence) for sequence in sequences]
+
+    def _solve(self, data: Data, sequence: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each result, the tokens that are checked and their values."""
+        case, device = data.case, data.q.device
+        queries, keys = case.queries[sequence], case.keys[sequence]
+        rows, columns = torch.arange(queries, device=device), torch.arange(keys, device=device)
+        if not case.train:  # dK and dV need every row
+            rows = torch.linspace(0, queries - 1, min(queries, _SAMPLED_ROWS), device=device).long()
+        q_tokens, k_tokens = rows + data.q_offsets[sequence], columns + data.k_offsets[sequence]
+        q, k, v = leaves = [
+            tensor[:, -heads:].double()[tokens].requires_grad_(case.train)
+            for tensor, tokens, heads in ((data.q, q_tokens, self._group), (data.k, k_tokens, 1), (data.v, k_tokens, 1))
+        ]
+        hidden, outputs = ~case.sees(rows[:, None] + keys - queries, columns), []
+        for head in range(-self._group, 0):  # one at a time, as the scores take a gigabyte
+            scores = (q[:, head] @ k[:, 0].T / math.sqrt(case.dim)).masked_fill(hidden, -math.inf)
+            out = scores.softmax(-1) @ v[:, 0]
+            if case.train:
+                out.backward(data.dout[q_tokens, head].double())
+            outputs.append(out.detach())
+        gradients = [leaf.grad for leaf in leaves if leaf.grad is not None]
+        return list(zip((q_tokens, q_tokens, k_tokens, k_tokens), (torch.stack(outputs, 1), *gradients), strict=False))
+
+    def error(self, results: Sequence[torch.Tensor]) -> float:
+        """The largest over the output and any gradients. Infinite if any element, checked or not, is not finite."""
+        if not all(result.isfinite().all() for result in results):
+            return math.inf
+        return max(
+            relative_error(result.flatten(0, -3)[tokens, -exact.shape[1] :], exact)
+            for part in self._parts
+            for result, (tokens, exact) in zip(results, part, strict=True)
+        )

@@ -1,0 +1,113 @@
+"""The benchmark of real models: its rows, its check, and how it ranks contenders."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.field import measure as measuring
+from benchmarks.field.__main__ import main, render
+from benchmarks.field.cases import GROUPS, Case, random_training
+from benchmarks.field.contenders import CONTENDERS, step
+from benchmarks.field.data import Data, Exact
+from benchmarks.field.measure import Timing, measure, tolerance
+
+SMALL = Case("small", (70, 70), (70, 70), heads=4, kv_heads=2, dim=64, value_dim=64)
+EVERY_CASE = [case for cases in GROUPS.values() for case in cases] + random_training(4, seed=1)
+
+
+def shrunk(case):
+    """The same kind of call on a few short sequences."""
+    queries, keys = (tuple(n if n < 32 else 32 + math.isqrt(n) for n in each[:3]) for each in (case.queries, case.keys))
+    kv_heads = min(case.kv_heads, 2)
+    heads = kv_heads * case.heads // case.kv_heads
+    return replace(case, queries=queries, keys=keys, heads=heads, kv_heads=kv_heads, window=min(case.window, 20))
+
+
+@pytest.mark.parametrize("case", EVERY_CASE, ids=lambda case: case.title)
+def test_fa3_passes_the_check_on_every_kind_of_row(case):
+    data = Data(shrunk(case), "cpu")
+    (attend,) = CONTENDERS["fa3"](data)
+    results = step(attend, data)
+    assert len(results) == (4 if case.train else 1)
+    assert Exact(data).error(results) < tolerance(case, "fa3")
+
+
+@pytest.mark.parametrize("change", [{"causal": False}, {"window": 40}])
+def test_the_check_notices_another_mask(change):
+    other = Data(replace(SMALL, **change), "cpu")
+    (attend,) = CONTENDERS["fa3"](other)
+    assert Exact(Data(SMALL, "cpu")).error(step(attend, other)) > 0.05
+
+
+@pytest.mark.parametrize("which", range(4))
+def test_the_check_covers_the_output_and_each_gradient(which):
+    data = Data(replace(SMALL, train=True), "cpu")
+    results, exact = step(next(CONTENDERS["fa3"](data)), data), Exact(data)
+    results[which] *= 1.1
+    assert exact.error(results) == pytest.approx(0.1, abs=0.01)
+    results[which].view(-1)[0] = math.nan  # in a head that is not compared
+    assert exact.error(results) == math.inf
+
+
+@pytest.mark.parametrize("peer", ["flash", "flex"])
+@pytest.mark.parametrize("change", [{}, {"causal": False}, {"window": 20}, {"queries": (30, 110), "keys": (30, 110)}])
+def test_pytorchs_peers_solve_the_same_problem(peer, change, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    data = Data(replace(SMALL, **change), "cpu")
+    errors = [Exact(data).error(step(attend, data)) for attend in CONTENDERS[peer](data)]
+    assert len(errors) == (4 if peer == "flex" else 0 if change.keys() & {"window", "keys"} else 2)
+    assert all(error < 0.01 for error in errors)
+
+
+def test_a_peer_counts_with_its_fastest_right_form(monkeypatch, capsys):
+    class Replay:
+        def __init__(self, call, fewest_calls):
+            self.call = call
+            call()
+
+    def race(bursts):
+        for burst in bursts.values():
+            burst.call()
+        return {name: {"peer 0": 3.0, "peer 1": 1.0, "peer 2": 2.0}.get(name, 4.0) for name in bursts}
+
+    def forms(data):
+        (right,) = CONTENDERS["fa3"](data)
+        yield from (right, lambda *inputs: 2 * right(*inputs), right, lambda *_: 1 / 0)
+
+    monkeypatch.setattr(measuring, "Burst", Replay)
+    monkeypatch.setattr(measuring, "race", race)
+    monkeypatch.setitem(CONTENDERS, "peer", forms)
+    assert measure(SMALL, ["peer"], "cpu") == {"fa3": Timing(False, 4000), "peer": Timing(False, 2000)}
+    assert "a form of peer is missing: division by zero" in capsys.readouterr().err
+
+
+def test_the_table_keeps_losing_rows_and_ignores_wrong_peers():
+    results = {
+        SMALL: {"fa3": Timing(False, 200), "fa4": Timing(False, 100), "flex": Timing(True, 1)},
+        replace(SMALL, title="alone"): {"fa3": Timing(False, 50)},
+    }
+    text = render("forward", results)
+    assert "1.0 WRONG" in text and "Geometric mean 0.500x, worst 0.500x, over 1 of 2 rows" in text
+
+
+def test_random_shapes_repeat_with_their_seed():
+    cases = random_training(30, seed=5)
+    assert cases == random_training(30, seed=5) != random_training(30, seed=6)
+    assert {7, 8, 12} <= {case.heads // case.kv_heads for case in cases}
+    assert any(case.queries != case.keys for case in cases)
+
+
+def test_a_title_that_matches_nothing_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--match", "no such model"])
+    assert "is in no title" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_row_of_each_group(capsys):
+    for group, title in (("training", "GPT-2"), ("forward", "Llama 512"), ("serving", "1 x 32k")):
+        assert main(["--group", group, "--match", title, "--peers", "cudnn"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("over 1 of 1 rows") == 2 and "WRONG" not in printed
