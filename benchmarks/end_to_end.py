@@ -18,7 +18,7 @@ from .measure import has_hopper
 from .report import table, times
 
 CONTENDERS = ("sdpa", "fa3", "sdpa+activate")
-_ROUNDS, _TOLERANCE = 21, 0.05
+_TOLERANCE = 0.05
 Work = Callable[[], torch.Tensor]
 
 
@@ -83,7 +83,7 @@ def _milliseconds(work: Work) -> float:
     return (time.perf_counter() - start) * 1000
 
 
-def measure(model: Any, work: Work) -> tuple[dict[str, list[float]], float]:
+def measure(model: Any, work: Work, rounds: int) -> tuple[dict[str, list[float]], float]:
     """Each contender's milliseconds in each round, and the largest difference from SDPA's result."""
     results, samples = {}, {name: list[float]() for name in CONTENDERS}
     for name in CONTENDERS:
@@ -91,7 +91,7 @@ def measure(model: Any, work: Work) -> tuple[dict[str, list[float]], float]:
             results[name] = work().double()
     gc.collect()
     gc.freeze()  # or a full collection, as long as half a turn, lands in some contender's
-    for turn in range(_ROUNDS):
+    for turn in range(rounds):
         for name in CONTENDERS[turn % 3 :] + CONTENDERS[: turn % 3]:
             with running(model, name):
                 time.sleep(0.05)
@@ -109,12 +109,15 @@ def _gain(theirs: list[float], ours: list[float]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.end_to_end", description=__doc__)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=21, help="four times as many halve the standard error")
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
     if not has_hopper():
         parser.error("these measurements need a Hopper GPU")
     model, lines, correct = make_model(options.layers), [], True
     for title, work in workloads(model).items():
-        samples, difference = measure(model, work)
+        samples, difference = measure(model, work, options.rounds)
         correct &= difference < _TOLERANCE
         gains = (_gain(samples["sdpa"], samples[name]) for name in CONTENDERS[1:])
         lines.append(
