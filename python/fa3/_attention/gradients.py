@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._base.operation import Planned, Tensors
+from .._base.operation import Planned
 from .._base.plan import PlanBuilder, Results
 from .._base.signature import Form, changed, picker
-from .._base.spec import Spec
+from .._base.spec import Spec, Tensors
 from .._base.torch_private import is_intercepted
 from .base import AttentionOperation
 from .call import Call

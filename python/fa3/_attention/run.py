@@ -9,11 +9,11 @@ from .._base.checks import is_flag, reads_values
 from .._base.descales import read_host_descales
 from .._base.dtypes import FLOATS, FP8, output_dtype
 from .._base.memory import overlaps_inputs
-from .._base.operation import Planned, Tensors
+from .._base.operation import Planned
 from .._base.plan import PlanBuilder, Results
 from .._base.sharding import Axes
 from .._base.signature import Signature, changed
-from .._base.spec import Spec
+from .._base.spec import Spec, Tensors
 from .._base.torch_private import is_any_autocast_enabled
 from .._hooks.record import record
 from .._operations.pack_mask import PackedMask
@@ -137,7 +137,7 @@ class Forward(AttentionOperation):
 
     def axes(self, call: Call) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
         axes = self.field_axes(call)
-        return axes, (axes["q"], Axes(None if call.is_ragged() else -3, -2))
+        return axes, (axes["out"], axes["lse"])
 
     def refilled(self, signature: Signature, call: Call) -> Planned | None:
         return self._refills.find(signature, call)

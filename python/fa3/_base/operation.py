@@ -13,11 +13,10 @@ from .operators import Operator
 from .plan import Gpu, LoadedPlan, Plan, PlanBuilder, Results
 from .sharding import Axes
 from .signature import PLAIN_TYPES, CallT, Form, Signature, note_fields, signature_of, specs_of
-from .spec import Spec
+from .spec import Spec, Tensors
 from .torch_private import is_intercepted, is_lazy
 
 MOST_PLANS = 1024  # of each operation
-Tensors = tuple[torch.Tensor, ...]
 
 
 class Planned(NamedTuple):

@@ -12,6 +12,7 @@ from .._jit.tensor_map import ALIGNMENT
 
 # In a call: a tensor, or its Spec while the call is checked and planned.
 Operand: TypeAlias = Any
+Tensors = tuple[torch.Tensor, ...]
 
 
 class Spec(NamedTuple):

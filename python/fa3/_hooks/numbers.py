@@ -6,8 +6,6 @@ mean a new kernel each time.
 
 import functools
 
-import torch
-
 from .steps import Step
 
 Number = int | float
@@ -28,5 +26,5 @@ def with_parameters(steps: tuple[Step, ...]) -> tuple[tuple[Step, ...], tuple[Nu
         if step.op == "constant" and history.setdefault(place, step.detail) != step.detail:
             history[place] = None
             compiled[place] = Step("parameter", step.kind, (), len(values))
-            values.append(float(step.detail) if step.kind == torch.float32 else int(step.detail))
+            values.append(step.value)
     return tuple(compiled), tuple(values)

@@ -22,6 +22,11 @@ class Step(NamedTuple):
     operands: tuple[int, ...] = ()  # earlier steps
     detail: Any = None
 
+    @property
+    def value(self) -> int | float:
+        """Of a constant."""
+        return float(self.detail) if self.kind.is_floating_point else int(self.detail)
+
 
 class Rule(enum.Enum):
     """What an operation's operands are promoted to."""
@@ -135,9 +140,7 @@ def evaluate(steps: tuple[Step, ...], tensors: list[torch.Tensor], *inputs: torc
         if step.op == "input":
             value = inputs[INPUTS.index(step.detail)]
         elif step.op == "constant":
-            value = torch.tensor(
-                float(step.detail) if step.kind.is_floating_point else int(step.detail), dtype=step.kind, device="cpu"
-            )
+            value = torch.tensor(step.value, dtype=step.kind, device="cpu")
         elif step.op == "load":
             value = _load(tensors[step.detail[0]], operands)
         elif step.op == "cast":

@@ -12,13 +12,13 @@ from .._base.descales import Descale, Factors, check_descale, read_host_descales
 from .._base.dtypes import CPP_TYPES, FP8_STORAGE, SIXTEEN_BITS, as_bits
 from .._base.memory import overlaps_inputs, share_elements
 from .._base.offsets import check_offset_tensor, check_offset_values
-from .._base.operation import Operation, Planned, Tensors
+from .._base.operation import Operation, Planned
 from .._base.pages import check_cache, find_slots
 from .._base.plan import PlanBuilder, Results
 from .._base.rows import Lengths, PerHead, Rows
 from .._base.sharding import Axes, is_sharded
 from .._base.signature import changed
-from .._base.spec import Spec, address_of
+from .._base.spec import Spec, Tensors, address_of
 from .._base.torch_private import pin_storage_offset, share_storage
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program

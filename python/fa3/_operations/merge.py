@@ -9,12 +9,12 @@ import torch
 
 from .._base.checks import check_device, check_dtype, check_same_device, check_tensor
 from .._base.dtypes import CPP_TYPES, FLOATS
-from .._base.operation import Operation, Tensors
+from .._base.operation import Operation
 from .._base.plan import PlanBuilder, Results
 from .._base.rows import Rows
 from .._base.sharding import Axes, is_sharded
 from .._base.sizes import MAX_LENGTH, ceil_div
-from .._base.spec import Operand, Spec
+from .._base.spec import Operand, Spec, Tensors
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program
 

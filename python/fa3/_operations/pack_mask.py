@@ -9,11 +9,11 @@ import einops
 import torch
 
 from .._base.checks import check_device, check_tensor
-from .._base.operation import Operation, Tensors
+from .._base.operation import Operation
 from .._base.plan import PlanBuilder, Results
 from .._base.rows import Rows
 from .._base.sizes import MAX_LENGTH, ceil_div
-from .._base.spec import Spec
+from .._base.spec import Spec, Tensors
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program
 

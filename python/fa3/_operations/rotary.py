@@ -9,10 +9,10 @@ import torch
 
 from .._base.checks import check_same_device, check_tensor, reads_values
 from .._base.dtypes import CPP_TYPES, FLOATS
-from .._base.operation import Operation, Planned, Tensors
+from .._base.operation import Operation, Planned
 from .._base.plan import PlanBuilder, Results
 from .._base.rows import Lengths, Rows
-from .._base.spec import Spec, address_of
+from .._base.spec import Spec, Tensors, address_of
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program
 

@@ -7,10 +7,10 @@ import torch
 
 from .._base.checks import check_device, check_same_device, check_tensor, reads_values
 from .._base.offsets import check_offset_values
-from .._base.operation import Operation, Planned, Tensors
+from .._base.operation import Operation, Planned
 from .._base.plan import PlanBuilder, Results
 from .._base.sizes import MAX_LENGTH
-from .._base.spec import Spec
+from .._base.spec import Spec, Tensors
 from .segment_gemm_kernel import most_tiles, plan_segment_gemm
 
 _MOST_TILES = 2**31

@@ -10,12 +10,12 @@ import torch
 
 from .._base.checks import check_device, check_shape, check_tensor
 from .._base.dtypes import FP8
-from .._base.operation import Operation, Tensors
+from .._base.operation import Operation
 from .._base.plan import PlanBuilder, Results
 from .._base.rows import Lengths, Rows, count_tiles
 from .._base.sharding import Axes
 from .._base.sizes import round_up
-from .._base.spec import Spec, address_of
+from .._base.spec import Spec, Tensors, address_of
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program
 

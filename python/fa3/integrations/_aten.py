@@ -18,9 +18,9 @@ from .._base.operation import remember
 from .._base.plan import LoadedPlan
 from .._base.signature import Signature, changed, signature_of
 from .._base.sizes import MAX_HEAD_DIM
+from .._base.spec import Tensors
 from .._base.torch_private import is_intercepted
 
-Tensors = tuple[torch.Tensor, ...]
 _SDPA_PLANS: OrderedDict[Signature, LoadedPlan | None] = OrderedDict()
 
 

@@ -15,10 +15,10 @@ from .._base.checks import (
     type_name,
 )
 from .._base.dtypes import FLOATS, INTEGERS
-from .._base.operation import Operation, Planned, Tensors
+from .._base.operation import Operation, Planned
 from .._base.plan import PlanBuilder, Results
 from .._base.sharding import Axes
-from .._base.spec import Spec
+from .._base.spec import Spec, Tensors
 from ._cpu import chain_on_cpu, filter_on_cpu
 from ._kernels import plan_chain, plan_filter
 

@@ -28,10 +28,6 @@ class Setting(ctypes.Structure):
 
     _fields_ = (("data", ctypes.c_void_p), ("value", ctypes.c_double))
 
-    @classmethod
-    def of(cls, setting: Spec | float) -> "Setting":
-        return cls(setting.address) if isinstance(setting, Spec) else cls(None, setting)
-
 
 class SamplingParams(ctypes.Structure):
     _fields_ = (
@@ -66,8 +62,9 @@ def plan_filter(
 
     def for_each_row(setting: Spec | float, dtype: torch.dtype | None) -> Setting:
         if not isinstance(setting, Spec):
-            return Setting.of(setting)
-        return Setting.of(builder.contiguous(setting if setting.numel() > 1 else setting.viewed((batch,), (0,)), dtype))
+            return Setting(None, setting)
+        by_row = setting if setting.numel() > 1 else setting.viewed((batch,), (0,))
+        return Setting(builder.contiguous(by_row, dtype).address)
 
     out = builder.new(probs.shape, probs.dtype) if uniforms is None else builder.new((batch,), torch.int32)
     params = SamplingParams(top_k=for_each_row(top_k, None), top_p=for_each_row(top_p, torch.float32), out=out.address)

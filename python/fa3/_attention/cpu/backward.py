@@ -3,10 +3,9 @@
 import einops
 import torch
 
+from ..._base.spec import Tensors
 from ..problem import Problem
 from .blocks import blocks
-
-Tensors = tuple[torch.Tensor, ...]
 
 
 def _add_dense(problem: Problem, tensors: Tensors, piece: Tensors, gradients: Tensors, batches: slice) -> None:

@@ -4,12 +4,11 @@ import einops
 import torch
 
 from ..._base.dtypes import output_dtype
+from ..._base.spec import Tensors
 from ..._operations.transpose import restore_v
 from ..problem import Problem
 from .blocks import blocks
 from .quantize import round_through_fp8
-
-Tensors = tuple[torch.Tensor, ...]
 
 
 def _attend_rows(

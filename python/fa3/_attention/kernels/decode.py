@@ -10,7 +10,7 @@ import torch
 from ..._base.dtypes import CPP_TYPES, STORAGE_NAMES, output_dtype
 from ..._base.plan import PlanBuilder
 from ..._base.rows import Rows
-from ..._base.sizes import round_up
+from ..._base.sizes import ceil_div, round_up
 from ..._base.spec import Spec
 from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
@@ -35,7 +35,7 @@ class DecodeTiling(NamedTuple):
 def _choose_tiling(key_bytes: int) -> DecodeTiling:
     """`key_bytes` counts K and V. Short rows cost more instructions for each byte, which takes more warps."""
     block_keys, warps = 32 if key_bytes <= 512 else 16, 8 if key_bytes <= 256 else 4
-    return DecodeTiling(block_keys, min(-(-_RING_BYTES // (warps * block_keys * key_bytes)), 4), warps)
+    return DecodeTiling(block_keys, min(ceil_div(_RING_BYTES, warps * block_keys * key_bytes), 4), warps)
 
 
 def _row_bytes(channels: int, storage: torch.dtype) -> int:

@@ -10,7 +10,7 @@ from ..._base.checks import check_dtype, check_same_device, check_scale
 from ..._base.descales import Factors, check_descale, known_factor
 from ..._base.dtypes import FP8
 from ..._base.rows import PerHead
-from ..._base.spec import Spec
+from ..._base.spec import Spec, Tensors
 from ..._hooks.cpp import Hook, write_hook
 from ..._hooks.lower import lower
 from ..._hooks.numbers import Number, with_parameters
@@ -25,7 +25,6 @@ FIELDS = (("score_scale", ctypes.c_float), ("q_descale", PerHead), ("k_descale",
 CAPTURED_NAME = "a tensor in score_mod"
 _SOFTCAP_RANGE = (1e-12, 1e12)  # beyond these float32 cannot tell one cap from another, and its products would overflow
 _PARAMETER_TYPES = {torch.float32: ctypes.c_float, torch.int64: ctypes.c_int64}
-Tensors = tuple[torch.Tensor, ...]
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,11 @@ from ..._base.pages import check_pages, read_request
 from ..._base.plan import PlanBuilder
 from ..._base.rows import Lengths, Pages
 from ..._base.sizes import MAX_LENGTH
-from ..._base.spec import Spec, address_of
+from ..._base.spec import Spec, Tensors, address_of
 from ..inputs import Inputs
 
 ANY_PARTS = 2**30
 FIELDS = (("q_lengths", Lengths), ("k_lengths", Lengths), ("pages", Pages))
-Tensors = tuple[torch.Tensor, ...]
 FirstKey = Callable[[int, int], int]  # that any query sees, in a sequence of so many queries and keys
 
 

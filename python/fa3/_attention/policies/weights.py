@@ -11,13 +11,12 @@ from ..._base.descales import Factors, check_descale
 from ..._base.dtypes import FP8
 from ..._base.plan import PlanBuilder
 from ..._base.rows import PerHead
-from ..._base.spec import Spec, address_of
+from ..._base.spec import Spec, Tensors, address_of
 from ..inputs import Inputs
 from .sequences import Sequences
 
 FIELDS = (("sinks", ctypes.c_void_p), ("v_descale", PerHead), ("v_means", PerHead), ("out_scale", ctypes.c_float))
 RUN_TIME = ("sinks",)  # the decode kernel looks at the pointer, and the backward pass needs only the LSE
-Tensors = tuple[torch.Tensor, ...]
 
 
 @dataclass(frozen=True)
