@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import gc
+import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +21,6 @@ from .report import table, times
 
 CONTENDERS = ("sdpa", "fa3", "sdpa+activate")
 _TOLERANCE = 0.05
-Work = Callable[[], torch.Tensor]
 
 
 def make_model(layers: int) -> Any:
@@ -41,61 +42,89 @@ def make_model(layers: int) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-@contextlib.contextmanager
-def running(model: Any, contender: str) -> Iterator[None]:
-    model.set_attn_implementation("fa3" if contender == "fa3" else "sdpa")
-    with fa3.integrations.torch.activate() if contender == "sdpa+activate" else contextlib.nullcontext():
-        yield
+class Stopwatch:
+    """Lets the contenders take turns at the steps of a piece of work, and adds up each one's time."""
+
+    def __init__(self, model: Any, order: Iterable[str]) -> None:
+        self.milliseconds = dict.fromkeys(CONTENDERS, 0.0)
+        self._model, self._order, self._activation = model, itertools.cycle(order), contextlib.ExitStack()
+
+    def start(self) -> None:
+        self._contender = next(self._order)
+        self._model.set_attn_implementation("fa3" if self._contender == "fa3" else "sdpa")
+        if self._contender == "sdpa+activate":
+            self._activation.enter_context(fa3.integrations.torch.activate())
+        torch.cuda.synchronize()
+        self._start = time.perf_counter()
+
+    def stop(self) -> None:
+        torch.cuda.synchronize()
+        self.milliseconds[self._contender] += (time.perf_counter() - self._start) * 1000
+        self._activation.close()
+
+    def next_step(self, _: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """A logits processor, which `generate` calls once for each token."""
+        self.stop()
+        self.start()
+        return logits
+
+
+Work = Callable[[Stopwatch], torch.Tensor]
 
 
 def workloads(model: Any) -> dict[str, Work]:
     """Each returns something to compare."""
-    tokens = torch.randint(1, model.config.vocab_size, (1, 16384), device="cuda")
-    prompts = tokens.view(8, 2048)
+    tokens = torch.randint(1, model.config.vocab_size, (1, 32768), device="cuda")
+    prompts = tokens[:, :16384].view(8, 2048)
     padding = torch.arange(2048, device="cuda") >= 200 * torch.arange(8, device="cuda")[:, None]
 
     @torch.no_grad()
-    def prefill() -> torch.Tensor:
-        return model.eval()(tokens, logits_to_keep=1).logits
+    def prefill(_: Stopwatch) -> torch.Tensor:
+        return model.eval()(tokens[:, :16384], logits_to_keep=1).logits
 
-    def train() -> torch.Tensor:
+    def train(length: int, _: Stopwatch) -> torch.Tensor:
         model.train().zero_grad()
-        model(tokens[:, :8192], labels=tokens[:, :8192], use_cache=False).loss.backward()
+        model(tokens[:, :length], labels=tokens[:, :length], use_cache=False).loss.backward()
         return model.model.layers[0].self_attn.q_proj.weight.grad
 
-    def generate(prompts: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    def generate(batch: int, watch: Stopwatch) -> torch.Tensor:
         options = {"max_new_tokens": 32, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-        return model.eval().generate(prompts, attention_mask=mask.long(), **options).logits[0]
+        inputs = {"input_ids": prompts[:batch], "attention_mask": padding[:batch].long()}
+        return model.eval().generate(**inputs, logits_processor=[watch.next_step], **options).logits[0]
 
     return {
         "Prefill, 16k tokens": prefill,
-        "Training step, 8k tokens": train,
-        "Generate 32 after 2k": lambda: generate(prompts[:1], padding[:1]),
-        "Generate 32 after 8 x 2k, padded": lambda: generate(prompts, padding),
+        "Training step, 8k tokens": partial(train, 8192),
+        "Training step, 32k tokens": partial(train, 32768),
+        "Generate 32 after 2k": partial(generate, 1),
+        "Generate 32 after 8 x 2k, padded": partial(generate, 8),
     }
 
 
-def _milliseconds(work: Work) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1000
-
-
 def measure(model: Any, work: Work, rounds: int) -> tuple[dict[str, list[float]], float]:
-    """Each contender's milliseconds in each round, and the largest difference from SDPA's result."""
-    results, samples = {}, {name: list[float]() for name in CONTENDERS}
-    for name in CONTENDERS:
-        with running(model, name):
-            results[name] = work().double()
+    """Each contender's milliseconds in each round, and the largest difference from SDPA's result.
+
+    A round does the work three times, so that each contender has each step once. Turns as short as a token let a host's
+    changing speed fall on all alike.
+    """
+
+    def run(order: Sequence[str]) -> tuple[torch.Tensor, dict[str, float]]:
+        watch = Stopwatch(model, order)
+        time.sleep(0.05)
+        watch.start()
+        result = work(watch)
+        watch.stop()
+        return result, watch.milliseconds
+
+    results = {name: run([name])[0].double() for name in CONTENDERS}
     gc.collect()
-    gc.freeze()  # or a full collection, as long as half a turn, lands in some contender's
+    gc.freeze()  # or a full collection, as long as many steps, lands in some contender's
+    samples = {name: list[float]() for name in CONTENDERS}
     for turn in range(rounds):
-        for name in CONTENDERS[turn % 3 :] + CONTENDERS[: turn % 3]:
-            with running(model, name):
-                time.sleep(0.05)
-                samples[name].append(_milliseconds(work))
+        order = CONTENDERS[:: -1 if turn % 2 else 1]
+        runs = [run(order[first:] + order[:first])[1] for first in range(len(order))]
+        for name in CONTENDERS:
+            samples[name].append(sum(each[name] for each in runs))
     difference = torch.tensor([relative_error(results[name], results["sdpa"]) for name in CONTENDERS]).max()
     return samples, float(difference)
 
@@ -110,6 +139,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.end_to_end", description=__doc__)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=21, help="four times as many halve the standard error")
+    parser.add_argument("--match", default="", help="only the rows with this text in their title")
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -117,6 +147,8 @@ def main() -> int:
         parser.error("these measurements need a Hopper GPU")
     model, lines, correct = make_model(options.layers), [], True
     for title, work in workloads(model).items():
+        if options.match.lower() not in title.lower():
+            continue
         samples, difference = measure(model, work, options.rounds)
         correct &= difference < _TOLERANCE
         gains = (_gain(samples["sdpa"], samples[name]) for name in CONTENDERS[1:])

@@ -52,7 +52,7 @@ def _prefill() -> Calls:
 
 
 def _decode() -> Calls:
-    """Each has enough keys to be split, and so a second launch."""
+    """Each has enough keys to be split. The paged call and the longest growing ones then have a second launch."""
     q, (k_cache, v_cache) = [_random(1, 1, 8, 128) for _ in range(2)], _random(2, 32, 16, 2, 128)
     table, lengths = _integers([list(range(32))]), _integers([500])
     # No length comes twice. The views are made beforehand, as a model would have made them for SDPA too.

@@ -72,7 +72,7 @@ def test_a_growing_cache_refills_its_plan_to_what_the_planner_would_give(stand_i
     pick = random.Random(seed)
     q = torch.empty(pick.choice([1, 3]), pick.choice([1, 2]), 8, 64, dtype=BF16)
     options = {"causal": pick.random() < 0.5, "window_size": (pick.choice([-1, 100, 300]), pick.choice([-1, 0]))}
-    lengths = [*range(95, 110), *range(250, 262), *range(296, 306), *pick.sample(range(1, 900), 20)]
+    lengths = [*range(95, 110), *range(250, 262), *range(296, 306), *range(4094, 4100), *pick.sample(range(1, 900), 20)]
     caches = [torch.empty(2, len(q), 2, keys, 64, dtype=BF16).transpose(2, 3) for keys in lengths]
     for k, v in caches:
         fa3.forward(q, k, v, **options)
@@ -144,7 +144,7 @@ def test_plans_are_bounded_and_keep_no_tensor(stand_in, monkeypatch):
 
 
 def test_launches_go_to_the_current_stream_and_context(stand_in):
-    inputs, green = make_inputs("cpu", queries=1, keys=999), 0x7F00_0000_0002
+    inputs, green = make_inputs("cpu", queries=1, keys=9999), 0x7F00_0000_0002
     for stream, contexts, wanted in (
         (0x7E00_0000_0001, [(green, DEVICE)], green),
         (0, [], PRIMARY_CONTEXT),  # a new thread

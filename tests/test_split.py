@@ -37,6 +37,23 @@ def test_dense(device, dtype, fp8, dim, causal, queries):
     assert torch.equal(out, fa3.forward(*inputs, causal=causal, fp8=fp8))
 
 
+@pytest.mark.parametrize(
+    ("batch", "keys", "size"), [(1, 257, 8), (3, 4096, 4), (8, 2000, 2), (9, 2000, 1), (1, 4097, 1)]
+)
+def test_a_short_decoding_call_is_one_launch(stand_in, batch, keys, size):
+    fa3.forward(*make_inputs("cpu", batch=batch, queries=1, keys=keys, heads=8, kv_heads=8, dim=8))
+    assert stand_in.launches[0].params["cluster_size"] == size and len(stand_in.launches) == (2 if size == 1 else 1)
+
+
+@all_head_dims
+@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 1, 257), (7, 4, 1111), (14, 2, 4096), (32, 3, 300)])
+def test_decoding_in_clusters(device, dim, dtype, batch, queries, keys):
+    inputs = make_inputs(device, dtype, batch=batch, queries=queries, keys=keys, heads=8, kv_heads=2, dim=dim)
+    check(*inputs, causal=True, sinks=torch.randn(8, device=device) + 5)
+    check(*inputs, window_size=(280, 0))
+
+
 @all_paths
 @pytest.mark.parametrize("q_lengths", [[1, 0, 2, 1], [300, 1, 40, 5]])
 def test_ragged(device, dtype, fp8, q_lengths):

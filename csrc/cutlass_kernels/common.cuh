@@ -46,6 +46,12 @@ CUTE_DEVICE Number sum_through_lane(Number value) {
   return value;
 }
 
+// The same variable in another block of the cluster.
+template <class Value>
+CUTE_DEVICE Value& in_block(Value& own, int rank) {
+  return *static_cast<Value*>(__cluster_map_shared_rank(&own, rank));
+}
+
 CUTE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Kernels start while the one before them drains. This call must come before any access to global memory.

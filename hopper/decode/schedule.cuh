@@ -1,7 +1,8 @@
 // Lays all requests' blocks of keys end to end, and gives each team of workers an equal stretch.
 //
 // Every worker derives that from the lengths, so nothing is planned ahead and there is no counter. A team's members
-// take neighbouring KV heads of the same keys, which lie together in memory.
+// take neighbouring KV heads of the same keys, which lie together in memory. With clusters, a team is one worker, and a
+// cluster's stretches make up one tile.
 #pragma once
 
 #include "hopper/decode/traits.cuh"
@@ -55,10 +56,9 @@ class DecodeSchedule {
   struct Request {
     Sequence sequence;
     BlockRange range;
-    uint32_t tiles;  // of each member
+    uint32_t tiles, tile_cost;  // of each member
 
-    CUTE_DEVICE uint32_t tile_cost() const { return range.blocks + kTileCost; }
-    CUTE_DEVICE uint64_t cost() const { return uint64_t(tiles) * tile_cost(); }
+    CUTE_DEVICE uint64_t cost() const { return uint64_t(tiles) * tile_cost; }
   };
 
   static CUTE_DEVICE uint64_t sum_over_lanes(uint64_t value) {
@@ -75,17 +75,21 @@ class DecodeSchedule {
     Sequence const sequence = Sequence::of<Traits>(params, batch);
     auto const mask = Traits::KeyMask::of(sequence, params);
     uint32_t const rows = sequence.queries <= params.decode_queries ? sequence.queries * params.packing.heads : 0;
-    return {sequence, mask.template blocks<Traits::kKeys>(0, sequence.queries - 1),
-            ceil_div(rows, uint32_t(Traits::kRows)) * member_heads()};
+    BlockRange const range = mask.template blocks<Traits::kKeys>(0, sequence.queries - 1);
+    uint32_t const tile_cost =
+        Traits::in_clusters(params)
+            ? ::max(ceil_div(range.blocks, params.cluster_size), Traits::kWarps) * params.cluster_size
+            : range.blocks + kTileCost;
+    return {sequence, range, ceil_div(rows, uint32_t(Traits::kRows)) * member_heads(), tile_cost};
   }
 
   // Returns where the next request starts.
   template <class Visit>
   CUTE_DEVICE uint64_t visit_request(int batch, uint64_t start, Visit visit) const {
     Request const whole = request(batch);
-    uint32_t const first = whole.tiles > 1 && start < begin() ? (begin() - start) / whole.tile_cost() : 0;
-    uint64_t at = start + uint64_t(first) * whole.tile_cost();
-    for (uint32_t index = first; index < whole.tiles && at < begin() + quota; ++index, at += whole.tile_cost()) {
+    uint32_t const first = whole.tiles > 1 && start < begin() ? (begin() - start) / whole.tile_cost : 0;
+    uint64_t at = start + uint64_t(first) * whole.tile_cost;
+    for (uint32_t index = first; index < whole.tiles && at < begin() + quota; ++index, at += whole.tile_cost) {
       WorkTile tile;
       tile.batch = batch;
       tile.sequence = whole.sequence;
@@ -98,8 +102,8 @@ class DecodeSchedule {
     return at;
   }
 
-  // This team's blocks of the tile that starts `at`. Where parts are limited there may be none, but a part is still
-  // due.
+  // This team's blocks of the tile that starts `at`. Where parts are limited, or in a cluster, there may be none while
+  // a part is still due.
   template <class Visit>
   CUTE_DEVICE void visit_own_part(WorkTile& tile, BlockRange range, uint64_t at, Visit visit) const {
     uint32_t const blocks = range.blocks;
@@ -109,7 +113,8 @@ class DecodeSchedule {
       uint32_t const grain = ceil_div(blocks, params.most_parts);
       first = round_up(first, grain), end = ::min(round_up(end, grain), blocks), last_cut = last_cut / grain * grain;
     }
-    if (first > last_cut) return;
+    if (first > last_cut && !Traits::in_clusters(params)) return;
+    first = ::min(first, end);
     tile.first_key = range.first_key + first * Traits::kKeys;
     tile.blocks = end - first;
     visit(tile, [&] {

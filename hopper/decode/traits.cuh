@@ -41,6 +41,12 @@ struct DecodeTraits : Config {
   };
   using Shared = WarpMemory[kWarps];
   static_assert(sizeof(Shared) == Config::kSharedBytes);
+
+  // Whether a cluster shares each tile. That takes lengths which the host knows.
+  template <class Params>
+  static CUTE_DEVICE bool in_clusters(Params const& params) {
+    return !Config::kPaged && !Config::kRagged && params.cluster_size > 1;
+  }
 };
 
 }  // namespace fa3

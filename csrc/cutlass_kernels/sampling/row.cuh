@@ -51,10 +51,4 @@ CUTE_DEVICE void for_own_tokens(Row const& row, int vocabulary, Visit visit) {
   if (start < vocabulary) take_step(start + threadIdx.x, false);
 }
 
-// The same variable in another block of the cluster.
-template <class Value>
-CUTE_DEVICE Value& in_block(Value& own, int rank) {
-  return *static_cast<Value*>(__cluster_map_shared_rank(&own, rank));
-}
-
 }  // namespace fa3

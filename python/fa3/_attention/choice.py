@@ -1,5 +1,6 @@
 """Chooses the kernels of a forward call, and how they divide its work."""
 
+import bisect
 from typing import NamedTuple
 
 from .._base.rows import count_tiles
@@ -12,7 +13,9 @@ from .kernels.split import SLOTS_PER_WORKER, SPLIT_COST, choose_parts
 from .kernels.tiles import has_short_rows
 from .problem import MOST_PACKED_ROWS, Problem
 
-_FEWEST_SPLIT_DECODE_KEYS = 256
+# Decoding keeps a tile whole up to the first number of keys. Up to the second a cluster may share it, which spares the
+# launch of a merge but seldom fills the GPU.
+_DECODE_KEY_LIMITS = (256, 4096)
 _SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
 
 
@@ -25,10 +28,11 @@ class Choice(NamedTuple):
 
 def choose(problem: Problem, workers: int) -> Choice:
     if decodes_only(problem):  # by a bound on the lengths that may be wrong, so the kernel then takes any
-        return Choice(_choose_decode(problem, MAX_LENGTH), None)
+        return Choice(_choose_decode(problem, MAX_LENGTH, workers), None)
     is_mixed = problem.sequences.ragged and problem.sequences.paged
     queries = _most_decode_queries(problem) if is_mixed else 0
-    return Choice(_choose_decode(problem, queries) if queries else None, _choose_forward(problem, queries, workers))
+    decode = _choose_decode(problem, queries, workers) if queries else None
+    return Choice(decode, _choose_forward(problem, queries, workers))
 
 
 def decodes_only(problem: Problem) -> bool:
@@ -50,15 +54,19 @@ def _longest_row(problem: Problem) -> int:
     return problem.visibility.most_keys_seen(problem.inputs.keys if bound is None else bound)
 
 
-def splits_decoding(keys_seen: int) -> bool:
-    return keys_seen > _FEWEST_SPLIT_DECODE_KEYS
+def decode_limits_passed(keys_seen: int) -> int:
+    """All that the choice for a decoding call takes from its keys."""
+    return bisect.bisect_left(_DECODE_KEY_LIMITS, keys_seen)
 
 
-def _choose_decode(problem: Problem, most_queries: int) -> DecodeChoice:
+def _choose_decode(problem: Problem, most_queries: int, workers: int) -> DecodeChoice:
     inputs, features = problem.inputs, shared_features(problem.switches())
     variant = choose_decode_variant(inputs.dtype, inputs.k.dtype, inputs.head_dim, inputs.value_dim, features)
-    parts = problem.sequences.most_parts if splits_decoding(_longest_row(problem)) else 1
-    return DecodeChoice(variant, parts, most_queries)
+    passed, tiles = decode_limits_passed(_longest_row(problem)), inputs.batch * inputs.kv_heads
+    # Large clusters leave some multiprocessors over.
+    sizes = [size for size in (2, 4, 8) if (tiles + 2) * size <= workers]
+    cluster_size = max(sizes, default=1) if passed == 1 and not problem.sequences.listed else 1
+    return DecodeChoice(variant, problem.sequences.most_parts if passed else 1, cluster_size, most_queries)
 
 
 def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:

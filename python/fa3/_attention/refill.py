@@ -13,7 +13,7 @@ from .._base.plan import LoadedPlan
 from .._base.signature import FACTS, FIRST_FACT, Signature, changed
 from .._base.sizes import MAX_LENGTH
 from .call import Call
-from .choice import decodes_only, splits_decoding
+from .choice import decode_limits_passed, decodes_only
 from .kernels.params import SCALE_FIELDS
 from .policies.scores import known_scale
 from .policies.visibility import simplest_window
@@ -80,7 +80,8 @@ def _key_values(known: Planned, signature: Signature, call: Call) -> tuple[int, 
         return None
     if simplest_window(call.window_size, call.causal, old.queries, keys) != visibility.window:
         return None
-    if splits_decoding(visibility.most_keys_seen(keys)) != splits_decoding(visibility.most_keys_seen(old.keys)):
+    seen = visibility.most_keys_seen
+    if decode_limits_passed(seen(keys)) != decode_limits_passed(seen(old.keys)):
         return None
     return k + v[1:]
 

@@ -98,20 +98,24 @@ def choose_decode_variant(
 class DecodeChoice(NamedTuple):
     variant: DecodeVariant
     most_parts: int  # that a tile is split into
+    cluster_size: int  # above 1, each tile has a cluster, which merges its own parts
     most_queries: int  # requests with more are left to the forward kernel
 
 
 def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
     """The inputs are readable."""
     inputs, variant, params = problem.inputs, choice.variant, choice.variant.program.params()
-    team = math.gcd(inputs.kv_heads, _WIDEST_TEAM)
-    workers = max(builder.gpu.multiprocessors // team, 1) * team
     fill_shared(params, problem, out, lse, inputs.group)
     params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
-    params.most_parts, params.decode_queries = choice.most_parts, choice.most_queries
-    params.team_bits = team.bit_length() - 1
-    launches = [Launch(variant.program, workers)]
-    if choice.most_parts > 1:
-        slots = SLOTS_PER_WORKER * workers
-        launches.append(plan_merge(params, builder, out.dtype, slots, DECODE_ROWS, variant.value_dim))
+    params.most_parts, params.cluster_size, params.decode_queries = choice[1:]
+    if choice.cluster_size > 1:
+        launches = [Launch(variant.program, inputs.batch * inputs.kv_heads * choice.cluster_size, choice.cluster_size)]
+    else:
+        team = math.gcd(inputs.kv_heads, _WIDEST_TEAM)
+        workers = max(builder.gpu.multiprocessors // team, 1) * team
+        params.team_bits = team.bit_length() - 1
+        launches = [Launch(variant.program, workers)]
+        if choice.most_parts > 1:
+            slots = SLOTS_PER_WORKER * workers
+            launches.append(plan_merge(params, builder, out.dtype, slots, DECODE_ROWS, variant.value_dim))
     builder.launch(params, *launches, variables=SCALE_FIELDS + KEY_FIELDS)
