@@ -8,10 +8,11 @@
 
 namespace fa3 {
 
+constexpr uint32_t kSomeVisible = 0b0101, kSomeHidden = 0b1010;  // the bits of a summary
+
 template <int BlockKeys, class Packed>
 struct UserMask {
   static constexpr int kGroupKeys = 128, kBandRows = 64;
-  static constexpr uint32_t kSomeVisible = 0b0101, kSomeHidden = 0b1010;
   static_assert(BlockKeys == kGroupKeys || 2 * BlockKeys == kGroupKeys);
 
   Packed const& mask;

@@ -78,6 +78,8 @@ def run_bad_offsets(device):
 if __name__ == "__main__":
     for seed in SEEDS:
         arguments, options = random_call(seed, "cuda")
-        run_backward(arguments, options | {"fp8": False, "deterministic": seed % 4 == 0})
+        run_backward(
+            arguments, options | {"fp8": False, "deterministic": seed % 4 == 0, "precise_gradients": seed % 3 == 0}
+        )
     run_bad_offsets("cuda")
     torch.cuda.synchronize()

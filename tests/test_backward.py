@@ -7,15 +7,15 @@ import torch
 
 import fa3
 from combinations import random_call
+from fa3._attention.gradients import BACKWARD
+from fa3._attention.kernels import backward
+from fa3._attention.kernels.backward_schedule import Stretch
 from fa3._hooks import slope, steps
 from gradients import SEEDS, call_of, check_gradients, gradients_of, run_backward, run_bad_offsets
 from support import (
     BF16,
-    FP8,
     FP16,
-    QUANTIZED_TOLERANCE,
     ROOT,
-    TOLERANCE,
     all_head_dims,
     both_masks,
     error,
@@ -29,6 +29,10 @@ from test_hard_inputs import MISALIGNED
 from test_score_mod import HOOKS, alibi
 
 both_orders = pytest.mark.parametrize("deterministic", [False, True], ids=["free", "deterministic"])
+
+
+def causal_reference(q, k, v, sinks):
+    return reference(q, k, v, True)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -55,11 +59,120 @@ def test_two_keys(device, dim, deterministic):
     check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True, score_factor=4)
 
 
-@pytest.mark.xfail(reason="dQ and dK can be over twice PyTorch's error", raises=AssertionError)
-def test_two_keys_meet_the_usual_bound_at_every_seed(device):
+def test_precise_gradients_of_two_keys_meet_the_usual_bound_at_every_seed(device):
     for seed in range(60):
         torch.manual_seed(seed)
-        check_gradients(*make_inputs(device, queries=700, keys=2), causal=True, through_lse=True)
+        inputs = make_inputs(device, queries=700, keys=2)
+        check_gradients(*inputs, causal=True, through_lse=True, precise_gradients=True)
+
+
+@all_head_dims
+def test_precise_gradients_of_keys_and_values_with_shared_offsets(device, dim):
+    q, k, v = make_inputs(device, queries=384, dim=dim)
+    check_gradients(q, k + 8, v + 2, causal=True, precise_gradients=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_precise_gradients_with_random_features(device, seed):
+    arguments, options = random_call(seed, device)
+    check_gradients(*arguments, **options | {"fp8": False}, precise_gradients=True, through_lse=seed % 2 == 0)
+
+
+@all_head_dims
+@pytest.mark.parametrize("hiding", [-1e10, -1e20, -1e30])
+def test_pads_under_a_large_finite_mask(device, dim, hiding):
+    inputs, pads = make_inputs(device, queries=300, dim=dim), 140
+    dout = torch.randn_like(inputs[0])
+
+    def additive(score, batch, head, query, key):
+        return score + torch.where((key < pads) | (key > query), hiding, 0.0)
+
+    attend = call_of((), {"score_mod": additive})
+    assert all(each.isfinite().all() for each in gradients_of(attend, inputs, None, dout, None))
+    dout[:, :pads] = 0
+    unpadded = [x[:, pads:] for x in inputs]
+    exact = gradients_of(causal_reference, unpadded, None, dout[:, pads:], None, torch.float64)
+    for got, want in zip(gradients_of(attend, inputs, None, dout, None), exact, strict=True):
+        assert (got[:, :pads] == 0).all() and error(got[:, pads:], want) < 0.005
+
+
+@all_head_dims
+def test_gradients_are_finite_under_huge_scores(device, dim):
+    q, k, v = make_inputs(device, dim=dim)
+    found = gradients_of(call_of((), {}), [q * 1e5, k * 1e5, v], None, torch.ones_like(q), None)
+    assert all(each.isfinite().all() for each in found)
+
+
+@all_head_dims
+@pytest.mark.parametrize("deviation", [8, 40])
+def test_weights_sum_to_one_after_an_fp8_forward(device, dim, deviation):
+    """Channel c of dO is 1 in row c alone, so that channel of dV holds the row's weights."""
+    q, k, v = make_inputs(device, queries=512, dim=dim)
+    dout = torch.eye(512, dim).flip(0)[None, :, None].expand_as(q).to(q)
+    attend = call_of((), {"causal": True, "fp8": True})
+    dv = gradients_of(attend, [q * deviation, k * deviation, v], None, dout, None)[2]
+    assert (dv.float().sum(1) - 1).abs().max() < 0.02
+
+
+def test_scratch_memory_follows_the_tokens_of_many_short_sequences(stand_in):
+    q = torch.empty(80_000, 4, 128, dtype=BF16, requires_grad=True)
+    offsets = torch.arange(0, 80_001, 4, dtype=torch.int32)
+    torch.autograd.grad(fa3.forward_varlen(q, q, q, offsets, offsets), q, q)
+    (planned,) = BACKWARD._plans.values()
+    assert max(math.prod(each.shape) * each.dtype.itemsize for each in planned.plan.buffers) < 1.3 * 4 * q.numel()
+
+
+@pytest.fixture
+def divide(monkeypatch):
+    """Sets the parts of the first streams' tiles, and of the last one's."""
+
+    def set_parts(body, tail):
+        def fixed(problem, *_):
+            return Stretch(problem.inputs.batch * problem.inputs.kv_heads - 1, body, 2), Stretch(1, tail, 3)
+
+        monkeypatch.setattr(backward, "divide_work", fixed)
+        BACKWARD.forget_plans()
+
+    yield set_parts
+    BACKWARD.forget_plans()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dims", [(64, 64), (80, 80), (128, 128), (192, 128), (256, 256)], ids=str)
+@both_orders
+@pytest.mark.parametrize("parts", [(1, 1), (1, 5), (2, 32)], ids=str)
+def test_divided_tiles(divide, dims, deterministic, parts):
+    divide(*parts)
+    sizes, order = {"heads": 6, "kv_heads": 2, "dim": dims[0], "value_dim": dims[1]}, {"deterministic": deterministic}
+    dense = make_inputs("cuda", batch=2, queries=700, keys=900, **sizes)
+    check_gradients(*dense, causal=True, **order)
+    check_gradients(*dense, window_size=(150, 20), **order)
+    check_gradients(*make_ragged("cuda", BF16, [300, 0, 1, 500], [300, 140, 200, 0], **sizes), **order)
+    mask = (torch.rand(6, 11, 8) < 0.3).repeat_interleave(64, 1).repeat_interleave(128, 2)[:, :700, :900]
+    check_gradients(*dense, mask=mask.cuda(), **order)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:12])
+@pytest.mark.gpu
+def test_divided_tiles_with_random_features(divide, seed):
+    divide(1 + seed % 2, 3)
+    arguments, options = random_call(seed, "cuda")
+    check_gradients(*arguments, **options | {"fp8": False, "deterministic": seed % 3 == 0})
+
+
+@pytest.mark.gpu
+@all_head_dims
+def test_a_deterministic_pass_does_not_touch_what_a_mask_hides(dim):
+    """One tile in 40 is visible, so a tile has to look far back for the one that it follows."""
+    q, k, v = make_inputs("cuda", queries=300, keys=128 * 81, dim=dim)
+    visible = torch.arange(k.shape[1], device="cuda") // 128 % 40 == 0
+    v[:, ~visible] = math.nan
+    dq, dk, dv = run_backward([q, k, v], {"mask": visible, "deterministic": True})
+    alone = run_backward([q.detach(), k.detach()[:, visible], v.detach()[:, visible]], {})
+    assert all(
+        error(got, want.double()) < 0.005 for got, want in zip((dq, dk[:, visible], dv[:, visible]), alone, strict=True)
+    )
+    assert (dk[:, ~visible] == 0).all() and (dv[:, ~visible] == 0).all()
 
 
 @pytest.mark.gpu
@@ -71,9 +184,27 @@ def test_many_tiles_for_each_worker(dim, deterministic, batch, queries, keys):
     check_gradients(*inputs, causal=True, deterministic=deterministic)
 
 
-@pytest.mark.parametrize("dims", [(3, 5), (32, 32), (72, 72), (96, 96), (64, 128), (192, 128), (160, 200)], ids=str)
-def test_head_dims(device, dims):
-    check_gradients(*make_inputs(device, dim=dims[0], value_dim=dims[1]), causal=True)
+@pytest.mark.parametrize(
+    "dims",
+    [
+        (3, 5),
+        (32, 32),
+        (48, 48),
+        (72, 72),
+        (96, 96),
+        (112, 40),
+        (64, 128),
+        (192, 128),
+        (136, 136),
+        (160, 200),
+        (24, 256),
+        (256, 8),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("softcap", [0, 3])
+def test_head_dims(device, dims, softcap):
+    check_gradients(*make_inputs(device, dim=dims[0], value_dim=dims[1]), causal=True, softcap=softcap)
 
 
 @both_orders
@@ -158,22 +289,9 @@ def test_random_features(device, seed):
     check_gradients(*arguments, **options | {"fp8": False, "deterministic": seed % 4 == 0}, through_lse=seed % 2 == 1)
 
 
-def test_an_fp8_forward(device):
-    check_gradients(*make_inputs(device, queries=1000), causal=True, fp8=True, tolerance=QUANTIZED_TOLERANCE)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("data", ["noise", "biased", "spiky"])
-def test_an_fp8_forward_costs_little_beyond_rounding_its_inputs(data):
-    *inputs, dout = *make_inputs("cpu", queries=1024, data=data), torch.randn(1, 1024, 2, 128).bfloat16()
-    exact = gradients_of(lambda q, k, v, sinks: reference(q, k, v, True), inputs, None, dout, None, torch.float64)
-    errors = {}
-    for device in ("cpu", "cuda"):  # the CPU rounds the inputs alike, but not the weights
-        attend = call_of((), {"causal": True, "fp8": True})
-        found = gradients_of(attend, [x.to(device) for x in inputs], None, dout.to(device), None)
-        errors[device] = [error(got.cpu(), want) for got, want in zip(found, exact, strict=True)]
-    print("fp8 gradient errors", data, errors)
-    assert all(gpu < cpu + TOLERANCE[FP8] / 2 for cpu, gpu in zip(*errors.values(), strict=True))
+def test_an_fp8_forward_has_the_gradients_of_16_bits(device, data):
+    check_gradients(*make_inputs(device, queries=1000, data=data), causal=True, fp8=True)
 
 
 @pytest.mark.parametrize("layout", MISALIGNED)

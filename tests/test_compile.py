@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fa3._attention.kernels.backward import choose_backward_variant
+from fa3._attention.kernels.backward_variant import choose_backward_variant
 from fa3._attention.kernels.decode import choose_decode_variant
 from fa3._attention.kernels.features import Features
 from fa3._attention.kernels.forward_variant import choose_variant

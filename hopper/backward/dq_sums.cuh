@@ -1,110 +1,105 @@
-// Adds a visit's dQ to the sums in global memory.
+// Adds each visit's dQ to the sums in global memory. Consumers leave it in shared memory, and a sender takes it on.
 #pragma once
 
-#include "hopper/backward/traits.cuh"
+#include "hopper/backward/schedule.cuh"
 
 namespace fa3 {
 
-// With a fixed order, a tile adds to a block only after the tile before it has.
-template <class Traits, class Params>
-struct Turn {
-  uint32_t* counter = nullptr;
-  uint32_t next;
+// A panel has a pair of barriers for even visits and one for odd, as those who wait on them may skip every other visit.
+template <class Traits>
+CUTE_DEVICE typename decltype(Traits::Shared::dq_ring)::Position panel_at(uint32_t nth, int panel) {
+  return {nth % 2 * Traits::kPanels + panel, nth / 2 % 2};
+}
 
-  CUTE_DEVICE void take(Params const& params, Visit const& visit, int warp) {
-    if constexpr (Traits::kDeterministic) {
-      counter = Scratch<Traits, Params>{params}.turn(visit.block, warp);
-      next = visit.key / Traits::kKeys + 1;
-      for (uint32_t seen = 0; seen < visit.turn;) {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-      }
-    }
-  }
+template <class Traits>
+CUTE_DEVICE char* panel_buffer(typename Traits::Shared& shared, int panel) {
+  return shared.dq + panel % 2 * sizeof(shared.dq) / 2;
+}
 
-  CUTE_DEVICE void pass() const {
-    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(next) : "memory");
-  }
-};
-
-// Consumers leave dQ in shared memory, and one thread of the producer group sends it on.
+// A consumer's side.
 template <class Traits, class Params>
 struct StagedDq {
-  Params const& params;
+  using Sums = Scratch<Traits, Params>;
+
   typename Traits::Shared& shared;
 
-  // There is one buffer. But a consumer that skips every other phase of a barrier would confuse them, so it has two.
-  CUTE_DEVICE void acquire(uint32_t nth) const {
-    shared.dq_ring.acquire(Cursor<2>::after(nth));
-    shared.dq_ring.acquire(Cursor<2>::after(nth + 1));
+  // Waits until the panel that had the buffer before has left it.
+  CUTE_DEVICE void acquire(uint32_t nth, int panel) const {
+    int const last_alike = Traits::kPanels - 1 - (Traits::kPanels - 1 - panel) % 2;
+    auto const before = panel >= 2 ? panel_at<Traits>(nth, panel - 2) : panel_at<Traits>(nth - 1, last_alike);
+    shared.dq_ring.empty[before.stage].wait(before.phase);
   }
 
   template <class Values>
-  CUTE_DEVICE void stage(uint32_t nth, Values const& values, int first_chunk, int warp) const {
-    float4* const to = shared.dq[4 * first_chunk + warp].quads[0] + lane_index();
+  CUTE_DEVICE void stage(uint32_t nth, int panel, Values const& values, int first_row) const {
+    int const lane = lane_index();
+    uint32_t const first = cast_smem_ptr_to_uint(panel_buffer<Traits>(shared, panel)) +
+                           (first_row + lane / 4) * Sums::kRowBytes + Sums::swizzle(lane / 4) * 32 + lane % 4 * 8;
     CUTE_UNROLL
-    for (int i = 0; i < size(values) / 4; ++i) {
-      float const* own = values.data() + 4 * i;
-      to[i / 8 * 4 * 256 + i % 8 * 32] = {own[0], own[1], own[2], own[3]};
+    for (int i = 0; i < size(values) / 2; ++i) {
+      int const r = i % 2, unit = i / 2, swizzled = unit & Sums::kSwizzleMask;
+      uint32_t const address = (first ^ swizzled * 32) + (unit - swizzled) * 32 + 8 * r * Sums::kRowBytes;
+      *static_cast<float2*>(__cvta_shared_to_generic(address)) = {values(r, 2 * unit), values(r, 2 * unit + 1)};
     }
-    tma_store_fence();
-    __syncwarp();
-    arrive_as_warp(shared.dq_ring.full[nth % 2]);
-  }
-
-  // Wakes the sending thread with no dQ, so that it sees the end of the work.
-  CUTE_DEVICE void stop(uint32_t nth) const {
-    acquire(nth);
-    arrive_as_warp(shared.dq_ring.full[nth % 2]);
-  }
-
-  CUTE_DEVICE void run_writer() const {
-    for (uint32_t nth = 0;; ++nth) {
-      shared.dq_ring.wait(Cursor<2>::after(nth));
-      Visit const& visit = shared.visits[nth % 8];
-      if (visit.ends_work) return;
-      Turn<Traits, Params> turn;
-      turn.take(params, visit, 0);
-      if (Traits::kDeterministic) asm volatile("fence.proxy.async.global;" ::: "memory");
-      asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
-                       &Scratch<Traits, Params>{params}.dq(visit.block, 0, 0)),
-                   "r"(cast_smem_ptr_to_uint(shared.dq)), "n"(sizeof(shared.dq))
-                   : "memory");
-      tma_store_arrive();
-      tma_store_wait<0>();
-      shared.dq_ring.empty[nth % 2].arrive();
-      if constexpr (Traits::kDeterministic) {
-        asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-        turn.pass();
-      }
-    }
+    publish_as_warp(shared.dq_ring.full[panel_at<Traits>(nth, panel).stage]);
   }
 };
 
-// Where shared memory has no room, each warp adds its slices straight from its registers.
+// Two warps take turns at the visits, so that one's waits for global memory hide behind the other's visit.
+//
+// Unless the sums start cleared, the first tile to visit a block stores to them and the others wait for that. With a
+// fixed order, each waits for the one before it.
 template <class Traits, class Params>
-struct DirectDq {
+struct DqSender {
   Params const& params;
-  Turn<Traits, Params> turn;
+  typename Traits::Shared& shared;
 
-  CUTE_DEVICE void add(Accumulator<64> const& values, Visit const& visit, int chunk, int warp) {
-    if (chunk % 2 == 0) turn.take(params, visit, 2 * chunk + warp);
-    __syncwarp();
-    float4* const to = Scratch<Traits, Params>{params}.dq(visit.block, chunk, warp).quads[0] + lane_index();
-    CUTE_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      float const* own = values.data() + 4 * i;
-      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + 32 * i), "f"(own[0]),
-                   "f"(own[1]), "f"(own[2]), "f"(own[3]));
+  CUTE_DEVICE void run(int parity) const {
+    for (uint32_t nth = parity;; nth += 2) {
+      shared.published[nth % Traits::kVisits].wait(nth / Traits::kVisits % 2);
+      Visit const& visit = shared.visits[nth % Traits::kVisits];
+      if (visit.ends_work) return;
+      bool const follows = !params.starts_cleared && !(Traits::kRagged && sums().counters().offsets_fall);
+      uint32_t const before = follows ? tiles_before<Traits>(params, visit) : 0;
+      if (elect_one_sync()) send(visit, nth, before);
+      __syncwarp();
     }
   }
 
-  // Called a good while after add(), so that it seldom has to wait for those sums.
-  CUTE_DEVICE void pass_turn() {
-    if (!Traits::kDeterministic || turn.counter == nullptr) return;
-    __syncwarp();
-    if (lane_index() == 0) turn.pass();
-    __syncwarp();
-    turn.counter = nullptr;
+ private:
+  CUTE_DEVICE Scratch<Traits, Params> sums() const { return {params}; }
+
+  CUTE_DEVICE void send(Visit const& visit, uint32_t nth, uint32_t before) const {
+    uint32_t& tiles_past = sums().stats(visit.block).tiles_past;
+    uint32_t const through = uint32_t(visit.key) / Traits::kKeys + 1;
+    bool const stores = before == 0 && !params.starts_cleared;
+    if (before > 0) {
+      while (load_acquire(tiles_past) < (Traits::kDeterministic ? before : 1)) continue;
+      asm volatile("fence.proxy.async.global;" ::: "memory");
+    }
+    uint32_t const bytes = ::min(visit.sequence.queries - visit.query, Traits::kQueries) * sums().kRowBytes;
+    char* to = sums().dq(visit.batch, visit.head, 0, visit.sequence.q_start + visit.query);
+    CUTE_NO_UNROLL
+    for (int panel = 0; panel < Traits::kPanels; ++panel, to += uint64_t(params.q_lengths.tokens) * sums().kRowBytes) {
+      auto const at = panel_at<Traits>(nth, panel);
+      uint32_t const from = cast_smem_ptr_to_uint(panel_buffer<Traits>(shared, panel));
+      shared.dq_ring.wait(at);
+      if (stores) {
+        asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+                     : "memory");
+      } else {
+        asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),
+                     "r"(bytes)
+                     : "memory");
+      }
+      tma_store_arrive();
+      tma_store_wait<0>();
+      shared.dq_ring.empty[at.stage].arrive();
+    }
+    if (Traits::kDeterministic || stores) {
+      asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+      asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(&tiles_past), "r"(through) : "memory");
+    }
   }
 };
 

@@ -1,11 +1,32 @@
-// The backward kernel: persistent over tiles of keys, with a warp that loads, one that sends dQ on, and two consumer
+// The backward kernel: persistent over tiles of keys, with a warp that loads, two that send dQ on, and two consumer
 // warpgroups.
 #pragma once
 
-#include "hopper/backward/mainloop.cuh"
+#include "hopper/backward/narrow_consumer.cuh"
 #include "hopper/backward/producer.cuh"
+#include "hopper/backward/wide_consumers.cuh"
 
 namespace fa3 {
+
+template <class Traits>
+CUTE_DEVICE void init_barriers(typename Traits::Shared& shared) {
+  constexpr int one = 4, both = 8;  // consumers, in warps
+  for (auto& barrier : shared.published) barrier.init(1);
+  shared.k_ring.init(both);
+  shared.dq_ring.init(1, Traits::kWide || Traits::kAlternates ? one : both);
+  if constexpr (Traits::kWide) {
+    shared.stage_ring.init(both);
+    shared.dout_ring.init(both);
+    shared.v_ring.init(one);
+    shared.ds_ring.init(both, one);
+    shared.has_weights.init(one);
+  } else {
+    shared.stage_ring.init(both, 2);
+    shared.v_ring.init(both);
+    shared.ds_ring.init(Traits::kAlternates ? one : both, both);
+  }
+  cutlass::arch::fence_barrier_init();
+}
 
 template <class Config, class Params>
 CUTE_DEVICE void backward(Params const& params) {
@@ -13,14 +34,7 @@ CUTE_DEVICE void backward(Params const& params) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<typename Traits::Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
-    constexpr int warps = 8;
-    shared.stage_ring.init(warps, 2);
-    shared.k_ring.init(warps);
-    shared.v_ring.init(warps);
-    constexpr int dq_warps = Traits::kSharesKeys || Traits::kAlternates ? 4 : warps;
-    shared.dq_ring.init(1, dq_warps);
-    for (auto& ring : shared.ds_ring) ring.init(dq_warps, Traits::kSharesKeys ? 4 : warps);
-    cutlass::arch::fence_barrier_init();
+    init_barriers<Traits>(shared);
   } else if (threadIdx.x == 32) {
     params.q.prefetch(), params.k.prefetch(), params.v.prefetch(), params.dout.prefetch();
   }
@@ -31,12 +45,16 @@ CUTE_DEVICE void backward(Params const& params) {
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Traits::kProducerRegisters>();
     if (warp == 0) BackwardProducer<Traits, Params>(params, shared).run();
-    if constexpr (!Traits::kSharesKeys) {
-      if (warp == 1 && elect_one_sync()) StagedDq<Traits, Params>{params, shared}.run_writer();
-    }
-  } else {
+    if (warp >= 2) DqSender<Traits, Params>{params, shared}.run(warp - 2);
+  } else if constexpr (!Traits::kWide) {
     cutlass::arch::warpgroup_reg_alloc<Traits::kConsumerRegisters>();
-    BackwardConsumer<Traits, Params>(params, shared, warp / 4 - 1, warp % 4).run();
+    NarrowConsumer<Traits, Params>(params, shared, warp / 4 - 1, warp % 4).run();
+  } else if (warp < 8) {
+    cutlass::arch::warpgroup_reg_alloc<Traits::kConsumerRegisters - Traits::kLentRegisters>();
+    ValueConsumer<Traits, Params>(params, shared, warp % 4).run();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<Traits::kConsumerRegisters + Traits::kLentRegisters>();
+    KeyConsumer<Traits, Params>(params, shared, warp % 4).run();
   }
 }
 

@@ -1,10 +1,12 @@
 // Runs before the backward kernel. A block of threads fills in the scratch memory of one block of queries.
 #pragma once
 
-#include "hopper/backward/layout.cuh"
+#include "hopper/backward/scratch.cuh"
 #include "hopper/results.cuh"
 
 namespace fa3 {
+
+constexpr float kCoarseLse = 65536.f;  // its last bit is then worth about 1% of a weight
 
 template <class Element>
 CUTE_DEVICE float dot(uint4 a, uint4 b) {
@@ -15,6 +17,11 @@ CUTE_DEVICE float dot(uint4 a, uint4 b) {
     sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
   }
   return sum;
+}
+
+// This block has the threads from `first_thread` on, of `threads` that share the work.
+CUTE_DEVICE void clear(void* memory, uint64_t bytes, uint64_t first_thread, uint64_t threads) {
+  for (uint64_t at = first_thread + threadIdx.x; at < bytes / 16; at += threads) static_cast<uint4*>(memory)[at] = {};
 }
 
 // Tiles wait for each other only if the offsets are good, or they might wait for one that never comes.
@@ -33,10 +40,14 @@ CUTE_DEVICE void reset_counters(Params const& params) {
 template <class Config, class Params>
 CUTE_DEVICE void prepare_backward(Params const& params) {
   constexpr int queries = Config::kBlockQueries, row_lanes = Config::kThreads / queries;
+  constexpr int lane_units = ceil_div(Config::kValueDim / 8, row_lanes);
   Scratch<Config, Params> const scratch{params};
   int const head = blockIdx.x % params.heads, nth = blockIdx.x / params.heads, query = threadIdx.x / row_lanes;
   wait_for_previous_kernel();
   if (blockIdx.x == 0) reset_counters<Config>(params);
+  clear(params.tile_sums, uint64_t(params.slots) * sizeof(TileSums<Config>), uint64_t(blockIdx.x) * Config::kThreads,
+        uint64_t(gridDim.x) * Config::kThreads);
+  if (nth >= params.query_blocks) return;
   SequenceTile const place = find_tile<Config::kRagged, queries>(params.q_lengths, nth, params.sequence_blocks);
   if (!place.exists) return;
 
@@ -49,28 +60,31 @@ CUTE_DEVICE void prepare_backward(Params const& params) {
   int64_t const index = stored - static_cast<float const*>(params.lse);
   float const lse = present ? *stored : minus_infinity();
   float const dlse = present && params.dlse != nullptr ? static_cast<float const*>(params.dlse)[index] : 0.f;
-  uint4 outs[Config::kDim / 8 / row_lanes] = {}, douts[Config::kDim / 8 / row_lanes] = {};
+  bool const has_delta = params.exact_delta != nullptr;
+  uint4 outs[lane_units] = {}, douts[lane_units] = {};
   CUTE_UNROLL
-  for (int i = 0; i < Config::kDim / 8 / row_lanes; ++i) {
+  for (int i = 0; i < lane_units; ++i) {
     int const unit = i * row_lanes + threadIdx.x % row_lanes;
-    if (present && 8 * unit < params.dv.channels)
+    if (present && !has_delta && 8 * unit < params.dv.channels)
       outs[i] = units(params.out_rows)[unit], douts[i] = units(params.dout_rows)[unit];
   }
 
-  uint32_t const block = scratch.block(head, nth);
-  auto* sums = reinterpret_cast<float4*>(&scratch.dq(block, 0, 0));
-  CUTE_UNROLL
-  for (int at = 0; at < queries * Config::kDim / 4; at += Config::kThreads) sums[at + threadIdx.x] = {};
-  if (threadIdx.x < scratch.kWarps) *scratch.turn(block, threadIdx.x) = 0;
+  int const first = place.tile * queries, rows = ::min(place.span.length - first, queries);
+  for (int panel = 0; params.starts_cleared && panel < scratch.kPanels; ++panel) {
+    clear(scratch.dq(place.batch, head, panel, place.span.start + first), rows * scratch.kRowBytes, 0,
+          Config::kThreads);
+  }
 
   float delta = 0.f;
   CUTE_UNROLL
-  for (int i = 0; i < Config::kDim / 8 / row_lanes; ++i) delta += dot<typename Config::Element>(outs[i], douts[i]);
+  for (int i = 0; i < lane_units; ++i) delta += dot<typename Config::Element>(outs[i], douts[i]);
   CUTE_UNROLL
   for (int distance = 1; distance < row_lanes; distance *= 2) delta += __shfl_xor_sync(kAllLanes, delta, distance);
+  if (present && has_delta) delta = static_cast<float const*>(params.exact_delta)[index];
+  bool const empty = lse == minus_infinity(), is_coarse = __syncthreads_or(!empty && fabsf(lse) > kCoarseLse);
+  auto& stats = scratch.stats(scratch.block(head, nth));
+  if (threadIdx.x == 0) stats.is_coarse = is_coarse, stats.tiles_past = 0;
   if (threadIdx.x % row_lanes != 0) return;
-  bool const empty = lse == minus_infinity();
-  auto& stats = scratch.stats(block);
   stats.lse[stats.place(query)] = empty ? -lse : lse / kLn2;
   stats.delta[stats.place(query)] = delta = empty ? 0.f : delta - dlse;
   if (present && params.delta != nullptr) static_cast<float*>(params.delta)[index] = delta;

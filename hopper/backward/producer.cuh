@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hopper/backward/schedule.cuh"
+#include "hopper/backward/stores.cuh"
 
 namespace fa3 {
 
@@ -17,9 +18,9 @@ class BackwardProducer {
     while (claim_tile<Traits>(params, place)) {
       __syncwarp();
       VisitOrder<Traits, Params> order(params, place);
-      if (order.done()) clear_tile(place);
+      if (order.done()) skip_tile(place);
       for (bool first = true; !order.done(); first = false) {
-        Visit& visit = shared.visits[visits % 8];
+        Visit& visit = shared.visits[visits % Traits::kVisits];
         order.take(visit, first);
         __syncwarp();
         if (elect_one_sync()) load(visit);
@@ -27,57 +28,62 @@ class BackwardProducer {
         ++visits, tiles += first;
       }
     }
-    shared.visits[visits % 8] = {};
-    shared.visits[visits % 8].ends_work = true;
+    if (lane_index() < 2) {  // one for each sender
+      int const at = (visits + lane_index()) % Traits::kVisits;
+      shared.visits[at].ends_work = true;
+      shared.published[at].arrive();
+    }
     __syncwarp();
-    if (lane_index() < 2) shared.stage_ring.acquire(stage()).arrive();
+    if (lane_index() < (Traits::kWide ? 1 : 2)) shared.stage_ring.acquire(stage()).arrive();
   }
 
  private:
   CUTE_DEVICE auto stage() const { return Traits::StageRing::Position::after(visits); }
 
-  // In the order in which their buffers come free.
+  // In the order in which their buffers come free. The stage's arrivals also publish the visit to the consumers.
   CUTE_DEVICE void load(Visit const& visit) {
-    auto const k_at = Traits::LaggedRing::Position::after(tiles);
+    shared.published[visits % Traits::kVisits].arrive();
+    auto const k_at = Traits::KeyRing::Position::after(tiles);
     auto load_k = [&] { load_keys(params.k, visit, shared.k[k_at.stage], shared.k_ring.acquire(k_at)); };
-    if (visit.first && Traits::kLag) load_k();
-    load_queries(visit);
-    if (visit.first) load_keys(params.v, visit, shared.v, shared.v_ring.acquire(Cursor<1>::after(tiles)));
-    if (visit.first && !Traits::kLag) load_k();
-  }
-
-  CUTE_DEVICE void load_keys(TensorMap const& map, Visit const& visit, typename Traits::KeyTile& to,
-                             FullBarrier& full) {
-    auto const from = origin(visit.batch, visit.kv_head, visit.key, {visit.sequence.k_start, visit.sequence.keys});
-    load_tile<typename Traits::Element, Traits::kKeys>(map, from, to, full, CacheHint::EVICT_FIRST);
-  }
-
-  // Its two arrivals also publish the visit.
-  CUTE_DEVICE void load_queries(Visit const& visit) {
+    if (visit.first && !Traits::kWide) load_k();
     int const at = stage().stage;
     FullBarrier& full = shared.stage_ring.acquire(stage());
-    auto const from = origin(visit.batch, visit.head, visit.query, {visit.sequence.q_start, visit.sequence.queries});
     full.expect_transaction(sizeof(shared.stats[at]));
-    load_tile<typename Traits::Element, Traits::kQueries>(params.q, from, shared.q[at], full, CacheHint::EVICT_NORMAL);
-    load_tile<typename Traits::Element, Traits::kQueries>(params.dout, from, shared.dout[at], full,
-                                                          CacheHint::EVICT_NORMAL);
+    load_queries(params.q, visit, shared.q[at], full);
+    if (!Traits::kWide) load_queries(params.dout, visit, shared.dout[at], full);
     SM90_BULK_COPY_G2S::copy(&Scratch<Traits, Params>{params}.stats(visit.block), reinterpret_cast<uint64_t*>(&full),
                              &shared.stats[at], sizeof(shared.stats[at]));
-  }
-
-  static CUTE_DEVICE auto origin(int batch, int head, int token, Span span) {
-    if constexpr (Traits::kRagged) {
-      return RaggedOrigin{span.start + span.length, head, kRaggedExtent - span.length + token, 0};
-    } else {
-      return TileOrigin{batch, head, token, 0};
+    if (visit.first) load_keys(params.v, visit, shared.v, shared.v_ring.acquire(Cursor<1>::after(tiles)));
+    if constexpr (Traits::kWide) {
+      auto const dout_at = Traits::DoutRing::Position::after(visits);
+      load_queries(params.dout, visit, shared.dout[dout_at.stage], shared.dout_ring.acquire(dout_at));
+      if (visit.first) load_k();
     }
   }
 
-  // No query sees these keys.
-  CUTE_DEVICE void clear_tile(KeyPlace const& place) const {
-    Span const keys{place.sequence.k_start + place.key, ::min(place.sequence.keys - place.key, Traits::kKeys)};
-    clear_gradient(params.dk, place.batch, place.kv_head, keys, lane_index(), 32);
-    clear_gradient(params.dv, place.batch, place.kv_head, keys, lane_index(), 32);
+  template <class Tile>
+  static CUTE_DEVICE void load_keys(TensorMap const& map, Visit const& visit, Tile& to, FullBarrier& full) {
+    load_tokens<typename Traits::Element, Traits::kKeys, Traits::kRagged>(map, visit.batch, {visit.key, visit.kv_head},
+                                                                          {visit.sequence.k_start, visit.sequence.keys},
+                                                                          to, full, CacheHint::EVICT_FIRST);
+  }
+
+  template <class Tile>
+  static CUTE_DEVICE void load_queries(TensorMap const& map, Visit const& visit, Tile& to, FullBarrier& full) {
+    load_tokens<typename Traits::Element, Traits::kQueries, Traits::kRagged>(
+        map, visit.batch, {visit.query, visit.head}, {visit.sequence.q_start, visit.sequence.queries}, to, full,
+        CacheHint::EVICT_NORMAL);
+  }
+
+  // It has no visit.
+  CUTE_DEVICE void skip_tile(KeyPlace const& place) const {
+    if (!place.part.divided()) {
+      Span const keys{place.sequence.k_start + place.key, ::min(place.sequence.keys - place.key, Traits::kKeys)};
+      clear_gradient(params.dk, place.batch, place.kv_head, keys, lane_index(), 32);
+      clear_gradient(params.dv, place.batch, place.kv_head, keys, lane_index(), 32);
+    } else if (Traits::kDeterministic && lane_index() < 8) {
+      mark_past(Scratch<Traits, Params>{params}.tile_sums(place.part.slot).parts_past[lane_index()], place.part);
+    }
     __syncwarp();
   }
 

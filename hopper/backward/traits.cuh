@@ -1,7 +1,7 @@
 // Everything that follows from a backward variant: how the two consumers divide a tile, and shared memory.
 #pragma once
 
-#include "hopper/backward/layout.cuh"
+#include "hopper/backward/scratch.cuh"
 #include "hopper/mask.cuh"
 
 namespace fa3 {
@@ -10,37 +10,65 @@ CUTE_DEVICE void arrive_as_warp(EmptyBarrier& barrier) {
   if (elect_one_sync()) barrier.arrive();
 }
 
+// Publishes what a warp has written to shared memory, for wgmma and bulk copies to read.
+CUTE_DEVICE void publish_as_warp(FullBarrier& barrier) {
+  tma_store_fence();
+  __syncwarp();
+  if (elect_one_sync()) barrier.arrive();
+}
+
+// Loads a sequence's tokens of one head, from `first` on.
+template <class Element, int Rows, bool Ragged, class Tile>
+CUTE_DEVICE void load_tokens(TensorMap const& map, int batch, RowPlace first, Span sequence, Tile& to,
+                             FullBarrier& full, CacheHint hint) {
+  if constexpr (Ragged) {
+    RaggedOrigin const from{sequence.start + sequence.length, first.head,
+                            kRaggedExtent - sequence.length + first.token};
+    load_tile<Element, Rows>(map, from, to, full, hint);
+  } else {
+    load_tile<Element, Rows>(map, TileOrigin{batch, first.head, first.token}, to, full, hint);
+  }
+}
+
+// Number a stream's blocks of queries, head by head at each. A part of a tile visits every `count`-th of them.
+struct Part {
+  uint16_t index, count;
+  uint32_t slot;  // of the tile's sums
+
+  CUTE_DEVICE bool divided() const { return count > 1; }
+};
+
+CUTE_DEVICE void mark_past(uint32_t& parts_past, Part part) {
+  asm volatile("red.release.gpu.global.or.b32 [%0], %1;" ::"l"(&parts_past), "r"(1u << part.index) : "memory");
+}
+
 struct KeyPlace {
   int batch, kv_head, key;
   Sequence sequence;
+  Part part;
 };
 
-// One block of one head's queries, met by a tile of keys. The producer works it out, and the consumers follow.
-struct Visit {
-  int batch, head, kv_head, query, key;
-  Sequence sequence;
+// One block of one head's queries, met by a tile of keys. The producer works it out, and the others follow.
+struct Visit : KeyPlace {
+  int head, query;
   uint32_t block;  // in the scratch memory
-  uint32_t turn;   // how many tiles must be past that block first, if the order is fixed
   struct alignas(2) Flags {
     uint8_t last, partial;
   } flags;
   bool first;      // the first visit of its tile; `flags.last` marks the last
-  bool ends_work;  // a marker that stops the consumers, not a real visit
+  bool ends_work;  // a marker that stops the consumers and the senders, not a real visit
 };
 
+// Up to head dim 128 the kernel is narrow: each consumer has 64 of a tile's keys, with their dK and dV. Above that
+// those would not fit its registers, so in the wide kernel one consumer has all of dV and the other all of dK.
 template <class Config>
 struct BackwardTraits : Config {
-  static constexpr int kDim = Config::kDim, kQueries = Config::kBlockQueries;  // kDim covers both head dims
+  static constexpr int kQueries = Config::kBlockQueries, kKeys = Config::kTileKeys;
+  static constexpr int kPanels = Scratch<Config, int>::kPanels;
 
-  // Each consumer has 64 keys. But where dK and dV would not fit its registers, both have the same keys, repeat each
-  // other's scores, and divide the channels.
-  static constexpr bool kSharesKeys = kDim > 128;
-  static constexpr int kKeys = kSharesKeys ? 64 : 128, kOwnChannels = kSharesKeys ? kDim / 2 : kDim;
-
-  // With keys of their own, dQ needs the score gradients of both. It trails by one visit, so that neither waits for the
-  // other. At head dim 64 each has half its rows, and at 128 they take turns at all of it.
-  static constexpr bool kAlternates = kDim == 128;
-  static constexpr int kLag = kSharesKeys ? 0 : 1;
+  // In the narrow kernel dQ trails by one visit, so that neither consumer waits for the other's score gradients. In a
+  // block of 128 queries each has half its rows, and at 64 they take turns at all of it.
+  static constexpr bool kAlternates = !Config::kWide && kQueries == 64;
 
   static constexpr bool kFp8 = false, kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
   static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
@@ -48,34 +76,41 @@ struct BackwardTraits : Config {
   // The producer spills, which costs less than a consumer that does.
   static constexpr int kConsumerRegisters = 240;
   static constexpr int kProducerRegisters = 504 - 2 * kConsumerRegisters;
-
-  // How many steps of 16 channels of K stay in registers for a whole tile.
-  static constexpr int kHeldSteps =
-      cute::min(kAlternates && !kTransforms && !Config::kMasked ? 2 : 0, Config::kHeadDim / 16);
-
-  // Whether the registers have room for a visit's LSEs, and then its deltas, before they are needed.
-  static constexpr bool kHoldsStats = kQueries == 64 || (!kTransforms && !Config::kMasked);
+  // In the wide kernel, what the consumer with dK takes from the other if V has fewer channels.
+  static constexpr int kLentRegisters = Config::kPaddedValueDim < Config::kPaddedHeadDim ? 16 : 0;
 
   using QueryMask = Mask<Config, false, true, kQueries>;  // used transposed
 
-  using KeyTile = SharedTile<kKeys, 2 * kDim>;
-  using QueryTile = SharedTile<kQueries, 2 * kDim>;
-  using GradientTile = SharedTile<kKeys, 2 * kQueries>;
-  using StageRing = Ring<Config::kStages>;
-  using LaggedRing = Ring<1 + kLag>;
+  using KTile = SharedTile<kKeys, 2 * Config::kPaddedHeadDim>;
+  using VTile = SharedTile<kKeys, 2 * Config::kPaddedValueDim>;
+  using QTile = SharedTile<kQueries, 2 * Config::kPaddedHeadDim>;
+  using DoutTile = SharedTile<kQueries, 2 * Config::kPaddedValueDim>;
+  using ScoreTile = SharedTile<kKeys, 2 * kQueries>;  // of weights or of score gradients
+
+  using StageRing = Ring<2>;  // of Q and the stats, and in the narrow kernel of dO
+  using DoutRing = Ring<Config::kDoutStages>;
+  using KeyRing = Ring<Config::kWide ? 1 : 2>;  // of K, and of the score gradients: what dQ reads
+
+  static constexpr int kVisits = 8;  // they outlive their stages
 
   struct Shared {
-    KeyTile k[1 + kLag], v;
-    QueryTile q[Config::kStages], dout[Config::kStages];
-    GradientTile ds[2];  // taken in turn; or with kSharesKeys, one for each consumer
-    conditional_t<kSharesKeys, char[16], DqSlice[8]> dq;
-    alignas(16) QueryStats<kQueries> stats[Config::kStages];
-    Visit visits[8];  // they outlive their stages
+    KTile k[Config::kWide ? 1 : 2];
+    VTile v;
+    QTile q[2];
+    DoutTile dout[Config::kDoutStages];
+    ScoreTile ds[Config::kWide ? 1 : 2];
+    // dQ on its way out. In the wide kernel each consumer has half, and the first one's also holds the weights.
+    alignas(1024) char dq[32768];
+    QueryStats<kQueries> stats[2];
+    Visit visits[kVisits];
     KeyPlace place;
+    EmptyBarrier published[kVisits];
     StageRing stage_ring;
-    LaggedRing k_ring, ds_ring[2 - kLag];
+    DoutRing dout_ring;
+    KeyRing k_ring, ds_ring;
     Ring<1> v_ring;
-    Ring<2> dq_ring;
+    FullBarrier has_weights;
+    Ring<2 * kPanels> dq_ring;
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 };

@@ -26,7 +26,7 @@ struct DecodeLoader {
       RowPlace const first{place_in<Traits>(tile, params, 0).token, tile.head};
       RowPlace const last{place_in<Traits>(tile, params, Traits::kRows - 1).token,
                           int(tile.head + params.packing.heads - 1)};
-      seen = seen && user.summary(tile.batch, first, last, key) & user.kSomeVisible;
+      seen = seen && user.summary(tile.batch, first, last, key) & kSomeVisible;
     }
     return !seen ? kAbsent : Traits::kPaged ? *page_entry(params.pages, tile.batch, key) : tile.batch;
   }

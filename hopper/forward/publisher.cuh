@@ -89,8 +89,8 @@ class Publisher {
       auto const mask = mask_of<Traits>(tile(), params);
       bool const at_edge = key < mask.key_begin(last.token) || key + Traits::kKeys > mask.key_end(first.token);
       uint32_t const summary = key >= key_of<Traits>(tile(), 0) ? user.summary(tile().batch, first, last, key) : 0;
-      bool const partial = at_edge || (summary & user.kSomeHidden) || tile().scale.template needs_sign<Traits>();
-      visit({first_key, __ballot_sync(kAllLanes, summary & user.kSomeVisible), __ballot_sync(kAllLanes, partial)});
+      bool const partial = at_edge || (summary & kSomeHidden) || tile().scale.template needs_sign<Traits>();
+      visit({first_key, __ballot_sync(kAllLanes, summary & kSomeVisible), __ballot_sync(kAllLanes, partial)});
     }
   }
 

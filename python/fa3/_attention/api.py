@@ -33,6 +33,7 @@ def forward(
     fp8: bool = False,
     fast_softmax: bool = False,
     deterministic: bool = False,
+    precise_gradients: bool = False,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
 ) -> Any:
@@ -57,6 +58,8 @@ def forward(
         fp8: quantise 16-bit inputs to FP8, with a rotation and centring that keep the error low.
         fast_softmax: in FP8, trade a little accuracy for speed with a cheaper exponential.
         deterministic: make the gradients the same on every run. The forward pass always is.
+        precise_gradients: spend a further pass on keeping the output's rounding out of dQ and dK. That matters where
+            keys and values share large offsets, or a row has very few keys.
         return_lse: also return the natural log of each row's softmax denominator, float32 `(batch, heads, seq_q)`.
         out: where to write the output.
 
@@ -70,7 +73,7 @@ def forward(
     """
     return attend(_call(
         q, k, v, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod, q_descale, k_descale, v_descale,
-        fp8, fast_softmax, deterministic, return_lse, out,
+        fp8, fast_softmax, deterministic, precise_gradients, return_lse, out,
     ))  # fmt: skip
 
 
@@ -96,6 +99,7 @@ def forward_varlen(
     fp8: bool = False,
     fast_softmax: bool = False,
     deterministic: bool = False,
+    precise_gradients: bool = False,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
 ) -> Any:
@@ -118,7 +122,7 @@ def forward_varlen(
     """
     return attend(_call(
         q, k, v, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod, q_descale, k_descale, v_descale,
-        fp8, fast_softmax, deterministic, return_lse, out,
+        fp8, fast_softmax, deterministic, precise_gradients, return_lse, out,
         "ragged", cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
     ))  # fmt: skip
 
@@ -175,6 +179,6 @@ def forward_paged(
     """
     return attend(_call(
         q, k_cache, v_cache, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod,
-        q_descale, k_descale, v_descale, False, False, False, return_lse, out,
+        q_descale, k_descale, v_descale, False, False, False, False, return_lse, out,
         "paged", cu_seqlens_q, None, max_seqlen_q, None, page_table, cache_seqlens, num_splits, batch_invariant,
     ))  # fmt: skip

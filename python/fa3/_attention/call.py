@@ -28,6 +28,7 @@ class Call(NamedTuple):
     fp8: bool = False
     fast_softmax: bool = False
     deterministic: bool = False
+    precise_gradients: bool = False
     return_lse: bool = False
     out: torch.Tensor | None = None
 

@@ -6,6 +6,7 @@ import torch
 from ..._base.spec import Tensors
 from ..problem import Problem
 from .blocks import blocks
+from .forward import attend_into
 
 
 def _add_dense(problem: Problem, tensors: Tensors, piece: Tensors, gradients: Tensors, batches: slice) -> None:
@@ -41,6 +42,9 @@ def differentiate_in_pytorch(
     """
     inputs, first_key = problem.inputs, problem.visibility.first_key
     q, k, v = (spec.bind(tensors) for spec in inputs[:3])
+    if problem.recomputes_row_terms and not problem.is_empty:
+        out, lse = torch.zeros_like(out, dtype=torch.float32), lse.clone()
+        attend_into(problem._replace(weights=problem.weights._replace(quantizes=False)), tensors, out, lse)
     delta = (dout.float() * out.float()).sum(3).transpose(1, 2) - (0 if dlse is None else dlse)
     dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
     pieces = (

@@ -43,7 +43,8 @@ def _attend_dense(
     return (out * out_scale).transpose(1, 2), lse
 
 
-def _attend(problem: Problem, tensors: Tensors, out: torch.Tensor, lse: torch.Tensor) -> None:
+def attend_into(problem: Problem, tensors: Tensors, out: torch.Tensor, lse: torch.Tensor) -> None:
+    """Both are batches, and `out` has tokens first. Tokens of no sequence keep their values."""
     inputs, sequences = problem.inputs, problem.sequences
     q, k, v = (spec.bind(tensors) for spec in inputs[:3])
     v = restore_v(v, inputs.keys, inputs.value_dim) if inputs.transposed_v else v
@@ -72,5 +73,5 @@ def attend_in_pytorch(problem: Problem, tensors: Tensors) -> tuple[torch.Tensor,
     if problem.is_empty:
         _fill_with_sinks(problem, tensors, batched_lse)
     else:
-        _attend(problem, tensors, layout.view(out), batched_lse)
+        attend_into(problem, tensors, layout.view(out), batched_lse)
     return out, lse

@@ -1,4 +1,5 @@
-// From transposed scores and the gradients of their weights, to the weights and the gradients of the scores.
+// In the narrow kernel: from transposed scores and the gradients of their weights, to the weights and the gradients of
+// the scores.
 #pragma once
 
 #include "csrc/cutlass_kernels/wgmma.cuh"
@@ -21,6 +22,9 @@ struct ScoreGradients {
   using Stats = QueryStats<Traits::kQueries>;
   static constexpr int kColumns = Traits::kQueries / 4;
 
+  // Whether the registers have room for a visit's LSEs, and then its deltas, before they are needed.
+  static constexpr bool kHoldsStats = Traits::kQueries == 64 || (!Traits::kTransforms && !Traits::kMasked);
+
   // A value for each of this thread's queries.
   struct Columns {
     float4 quads[kColumns / 4];
@@ -30,10 +34,10 @@ struct ScoreGradients {
     CUTE_DEVICE void load(float const* from) {
       values = from;
       CUTE_UNROLL
-      for (int nth = 0; Traits::kHoldsStats && nth < kColumns / 4; ++nth) quads[nth] = Stats::own(values, nth);
+      for (int nth = 0; kHoldsStats && nth < kColumns / 4; ++nth) quads[nth] = Stats::own(values, nth);
     }
     CUTE_DEVICE float operator[](int c) const {
-      float4 const quad = Traits::kHoldsStats ? quads[c / 4] : Stats::own(values, c / 4);
+      float4 const quad = kHoldsStats ? quads[c / 4] : Stats::own(values, c / 4);
       return (&quad.x)[c % 4];
     }
   };
@@ -43,12 +47,16 @@ struct ScoreGradients {
   Operand<Traits::kQueries / 16> weights, gradients;
 
   // Turns the scores into weights, while both multiplies are still running. `first_key` is this warp's, in the tile.
-  CUTE_DEVICE void weigh(Params const& params, Visit const& visit, bool partial, int first_key, Stats const& stats) {
+  CUTE_DEVICE void weigh(Params const& params, Visit const& visit, bool partial, bool is_coarse, int first_key,
+                         Stats const& stats) {
     warpgroup_wait<Traits::kTransforms ? 0 : 1>();
     fence_registers(scores);
     if (Traits::kTransforms) fence_registers(dweights), delta.load(stats.delta);
     to_exponents(params, visit, first_key);
-    if (any_lane(partial)) mask(params, visit, first_key);
+    if (any_lane(partial || is_coarse)) {
+      mask(params, visit, first_key);
+      if (any_lane(is_coarse)) limit_to_zero(scores);
+    }
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) scores.data()[i] = exp2_approx(scores.data()[i]);
     fence_registers(scores);
