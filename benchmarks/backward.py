@@ -30,6 +30,7 @@ def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> t
 CONTENDERS: dict[str, Attend] = {
     "fa3": lambda q, k, v, causal: fa3.forward(q, k, v, causal=causal),
     "deterministic": lambda q, k, v, causal: fa3.forward(q, k, v, causal=causal, deterministic=True),
+    "precise": lambda q, k, v, causal: fa3.forward(q, k, v, causal=causal, precise_gradients=True),
     "cudnn": _cudnn,
 }
 
@@ -113,7 +114,7 @@ def main() -> int:
     if ratios:
         print(f"\nGeometric mean {times(statistics.geometric_mean(ratios))}, worst {times(min(ratios))}")
     print("Largest errors:", ", ".join(f"{name} {error:.4f}" for name, error in errors.items()))
-    return 0 if max(errors["fa3"], errors["deterministic"]) < _TOLERANCE else 1
+    return 0 if max(error for name, error in errors.items() if name != "cudnn") < _TOLERANCE else 1
 
 
 if __name__ == "__main__":

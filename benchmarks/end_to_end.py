@@ -21,6 +21,7 @@ from .report import table, times
 
 CONTENDERS = ("sdpa", "fa3", "sdpa+activate")
 _TOLERANCE = 0.05
+_TURN_TOKENS = 4
 
 
 def make_model(layers: int) -> Any:
@@ -51,9 +52,9 @@ class Stopwatch:
 
     def start(self) -> None:
         self._contender = next(self._order)
-        self._model.set_attn_implementation("fa3" if self._contender == "fa3" else "sdpa")
         if self._contender == "sdpa+activate":
             self._activation.enter_context(fa3.integrations.torch.activate())
+        self._model.set_attn_implementation("fa3" if self._contender == "fa3" else "sdpa")
         torch.cuda.synchronize()
         self._start = time.perf_counter()
 
@@ -62,10 +63,11 @@ class Stopwatch:
         self.milliseconds[self._contender] += (time.perf_counter() - self._start) * 1000
         self._activation.close()
 
-    def next_step(self, _: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def next_step(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """A logits processor, which `generate` calls once for each token."""
-        self.stop()
-        self.start()
+        if tokens.shape[1] % _TURN_TOKENS == 0:
+            self.stop()
+            self.start()
         return logits
 
 
@@ -104,7 +106,7 @@ def workloads(model: Any) -> dict[str, Work]:
 def measure(model: Any, work: Work, rounds: int) -> tuple[dict[str, list[float]], float]:
     """Each contender's milliseconds in each round, and the largest difference from SDPA's result.
 
-    A round does the work three times, so that each contender has each step once. Turns as short as a token let a host's
+    A round does the work three times, so that each contender has each step once. Short turns let a host's
     changing speed fall on all alike.
     """
 

@@ -124,11 +124,12 @@ def test_scratch_memory_follows_the_tokens_of_many_short_sequences(stand_in):
 
 @pytest.fixture
 def divide(monkeypatch):
-    """Sets the parts of the first streams' tiles, and of the last one's."""
+    """Sets the parts of the first streams' tiles, which stay whole in a fixed order, and of the last one's."""
 
     def set_parts(body, tail):
         def fixed(problem, *_):
-            return Stretch(problem.inputs.batch * problem.inputs.kv_heads - 1, body, 2), Stretch(1, tail, 3)
+            streams, parts = problem.inputs.batch * problem.inputs.kv_heads, 1 if problem.deterministic else body
+            return Stretch(streams - 1, parts, 2), Stretch(1, tail, 3)
 
         monkeypatch.setattr(backward, "divide_work", fixed)
         BACKWARD.forget_plans()
@@ -342,8 +343,9 @@ def test_what_cannot_be_differentiated_says_so(device):
 @pytest.mark.gpu
 @all_head_dims
 @both_masks
-def test_deterministic_gradients_have_the_same_bits(dim, causal):
-    inputs = make_inputs("cuda", batch=2, queries=3000, heads=8, kv_heads=4, dim=dim)
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_deterministic_gradients_have_the_same_bits(dim, causal, kv_heads):
+    inputs = make_inputs("cuda", batch=2, queries=3000, heads=8, kv_heads=kv_heads, dim=dim)
     first = run_backward(inputs, {"causal": causal, "deterministic": True})
     torch.use_deterministic_algorithms(True)
     try:

@@ -110,17 +110,22 @@ def test_compiles_cleanly(program):
     assert compiled.slowdowns() == []
 
 
-def backward(dim, deterministic=False, **features):
-    return choose_backward_variant(BF16, dim, dim, Features(**features), None, deterministic)
+def backward(dim, deterministic=False, value_dim=None, **features):
+    return choose_backward_variant(BF16, dim, value_dim or dim, Features(**features), None, deterministic)
 
 
 # Kernels that do spill, and the bytes of spill stores that each may have. In the backward pass it is the loading warp.
 SPILLING = [
-    (backward(64, True, ragged=True).program, 8),
-    (backward(128).program, 40),
-    (backward(128, True, softcap=True).program, 40),
-    (backward(256).program, 24),
-    (backward(128, masked=True).program, 24),
+    (backward(64, True, ragged=True).program, 16),
+    (backward(96).program, 24),
+    (backward(112).program, 24),
+    (backward(128).program, 24),
+    (backward(128, True, softcap=True).program, 24),
+    (backward(128, True, masked=True).program, 24),
+    (backward(192, value_dim=128).program, 8),
+    (backward(192, value_dim=128, softcap=True).program, 8),
+    (backward(192, ragged=True).program, 8),
+    (backward(256).program, 8),
     (choose_variant(FP8, 256, 256, replace(RAGGED, masked=True)).program, 144),
     (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 48),
     (quantize_programs(BF16, 128, 128, packed=True)[0], 16),
@@ -136,7 +141,8 @@ def test_spills_stay_within_their_budget(program, budget):
 
 @pytest.mark.parametrize("dim", HEAD_DIMS)
 def test_the_passes_around_the_backward_kernel_compile_cleanly(dim):
-    assert all(compile_source(program.source).slowdowns() == [] for program in backward(dim, ragged=dim == 64).passes)
+    variant = backward(dim, ragged=dim == 64, masked=dim == 256)
+    assert all(compile_source(program.source).slowdowns() == [] for program in (*variant.passes, variant.row_terms))
 
 
 def test_local_memory_is_noticed():

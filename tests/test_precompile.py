@@ -46,10 +46,10 @@ def missing(stand_in, precompiled):
 def test_dense_and_ragged_calls(stand_in, precompiled, seed):
     pick = random.Random(seed)
     dtype, dims, causal = pick.choice([BF16, FP16, FP8]), pick.choice([(64, 64), (128, 128), (72, 40)]), seed % 2 == 0
-    features = [name for name in (*OPTIONS, "backward", "deterministic") if pick.random() < 0.3]
+    features = [name for name in (*OPTIONS, "backward", "deterministic", "precise_gradients") if pick.random() < 0.3]
     fp8, fast = pick.random() < 0.3, pick.random() < 0.3
     fa3.precompile(dtypes=[dtype], head_dims=[dims], causal=causal, features=features, fp8=fp8, fast_softmax=fast)
-    trains = dtype != FP8 and bool({"backward", "deterministic"} & set(features))
+    trains = dtype != FP8 and bool({"backward", "deterministic", "precise_gradients"} & set(features))
     for _ in range(60):
         batch, kv_heads, queries, keys = size(pick, 6), size(pick, 16), size(pick, 3000), size(pick, 20000)
         heads, lead = kv_heads * size(pick, 9), () if "varlen" in features else (batch,)
@@ -57,7 +57,7 @@ def test_dense_and_ragged_calls(stand_in, precompiled, seed):
         inputs = [empty(*lead, *shape, dtype=dtype).requires_grad_(trains) for shape in shapes]
         options = random_options(pick, features, causal, batch, heads, keys) | {"fp8": fp8 and pick.random() < 0.5}
         options["fast_softmax"] = fast and (options["fp8"] or dtype == FP8) and pick.random() < 0.5
-        options["deterministic"] = "deterministic" in features
+        options |= {name: name in features for name in ("deterministic", "precise_gradients")}
         if lead:
             out = fa3.forward(*inputs, **options)
         else:

@@ -75,6 +75,7 @@ BAD_CALLS = [
     ({"out": zeros().requires_grad_()}, NotImplementedError, "out requires a gradient"),
     ({"k": zeros().requires_grad_(), "out": zeros()}, NotImplementedError, "out is given, but an input requires"),
     ({"deterministic": 1}, TypeError, "deterministic must be True or False"),
+    ({"precise_gradients": "yes"}, TypeError, "precise_gradients must be True or False"),
     (IN_FP8 | {"v": zeros(dtype=FP8).requires_grad_()}, NotImplementedError, "v requires a gradient"),
     (IN_FP8 | {"sinks": zeros(4).requires_grad_()}, NotImplementedError, "sinks requires a gradient"),
     (IN_FP8 | {"q_descale": torch.ones((), requires_grad=True)}, NotImplementedError, "q_descale requires a gradient"),

@@ -7,13 +7,8 @@ namespace fa3 {
 
 // A panel has a pair of barriers for even visits and one for odd, as those who wait on them may skip every other visit.
 template <class Traits>
-CUTE_DEVICE typename decltype(Traits::Shared::dq_ring)::Position panel_at(uint32_t nth, int panel) {
+CUTE_DEVICE Cursor<2 * Traits::kPanels> panel_at(uint32_t nth, int panel) {
   return {nth % 2 * Traits::kPanels + panel, nth / 2 % 2};
-}
-
-template <class Traits>
-CUTE_DEVICE char* panel_buffer(typename Traits::Shared& shared, int panel) {
-  return shared.dq + panel % 2 * sizeof(shared.dq) / 2;
 }
 
 // A consumer's side.
@@ -25,7 +20,7 @@ struct StagedDq {
 
   // Waits until the panel that had the buffer before has left it.
   CUTE_DEVICE void acquire(uint32_t nth, int panel) const {
-    int const last_alike = Traits::kPanels - 1 - (Traits::kPanels - 1 - panel) % 2;
+    int const last_alike = panel + (Traits::kPanels - 1 - panel) / 2 * 2;
     auto const before = panel >= 2 ? panel_at<Traits>(nth, panel - 2) : panel_at<Traits>(nth - 1, last_alike);
     shared.dq_ring.empty[before.stage].wait(before.phase);
   }
@@ -33,8 +28,8 @@ struct StagedDq {
   template <class Values>
   CUTE_DEVICE void stage(uint32_t nth, int panel, Values const& values, int first_row) const {
     int const lane = lane_index();
-    uint32_t const first = cast_smem_ptr_to_uint(panel_buffer<Traits>(shared, panel)) +
-                           (first_row + lane / 4) * Sums::kRowBytes + Sums::swizzle(lane / 4) * 32 + lane % 4 * 8;
+    uint32_t const first = cast_smem_ptr_to_uint(shared.dq[panel % 2]) + (first_row + lane / 4) * Sums::kRowBytes +
+                           Sums::swizzle(lane / 4) * 32 + lane % 4 * 8;
     CUTE_UNROLL
     for (int i = 0; i < size(values) / 2; ++i) {
       int const r = i % 2, unit = i / 2, swizzled = unit & Sums::kSwizzleMask;
@@ -44,6 +39,12 @@ struct StagedDq {
     publish_as_warp(shared.dq_ring.full[panel_at<Traits>(nth, panel).stage]);
   }
 };
+
+CUTE_DEVICE uint32_t load_acquire(uint32_t const& from) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&from) : "memory");
+  return value;
+}
 
 // Two warps take turns at the visits, so that one's waits for global memory hide behind the other's visit.
 //
@@ -67,6 +68,8 @@ struct DqSender {
   }
 
  private:
+  static constexpr int kEvenPanels = (Traits::kPanels + 1) / 2;
+
   CUTE_DEVICE Scratch<Traits, Params> sums() const { return {params}; }
 
   CUTE_DEVICE void send(Visit const& visit, uint32_t nth, uint32_t before) const {
@@ -78,11 +81,14 @@ struct DqSender {
       asm volatile("fence.proxy.async.global;" ::: "memory");
     }
     uint32_t const bytes = ::min(visit.sequence.queries - visit.query, Traits::kQueries) * sums().kRowBytes;
-    char* to = sums().dq(visit.batch, visit.head, 0, visit.sequence.q_start + visit.query);
+    char* const first = sums().dq(visit.batch, visit.head, 0, visit.sequence.q_start + visit.query);
     CUTE_NO_UNROLL
-    for (int panel = 0; panel < Traits::kPanels; ++panel, to += uint64_t(params.q_lengths.tokens) * sums().kRowBytes) {
+    for (int sent = 0; sent < Traits::kPanels; ++sent) {
+      // Where the odd panels trail, they go last.
+      int const panel = !Traits::kDqTrails ? sent : sent < kEvenPanels ? 2 * sent : 2 * (sent - kEvenPanels) + 1;
+      char* const to = first + uint64_t(params.q_lengths.tokens) * (panel * sums().kRowBytes);
       auto const at = panel_at<Traits>(nth, panel);
-      uint32_t const from = cast_smem_ptr_to_uint(panel_buffer<Traits>(shared, panel));
+      uint32_t const from = cast_smem_ptr_to_uint(shared.dq[panel % 2]);
       shared.dq_ring.wait(at);
       if (stores) {
         asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)

@@ -56,27 +56,32 @@ template <class Config, class Params>
 CUTE_DEVICE void finish_keys(Params const& params, uint32_t index) {
   using Dk = decltype(TileSums<Config>::dk);
   using Dv = decltype(TileSums<Config>::dv);
-  uint32_t const slot = index / (Dk::kPieces + Dv::kPieces), piece = index % (Dk::kPieces + Dv::kPieces);
-  if (slot >= params.slots) return;
-  uint32_t const stream = params.first_divided + slot / params.key_tiles;
+  uint32_t const tile = index / (Dk::kPieces + Dv::kPieces), piece = index % (Dk::kPieces + Dv::kPieces);
+  if (tile >= params.divided_tiles) return;
+  uint32_t const stream = params.first_divided + tile / params.key_tiles;
   SequenceTile const place =
-      find_tile<Config::kRagged, Config::kTileKeys>(params.k_lengths, slot % params.key_tiles, params.key_tiles);
+      find_tile<Config::kRagged, Config::kTileKeys>(params.k_lengths, tile % params.key_tiles, params.key_tiles);
   if (!place.exists) return;
-  auto store = [&](auto const& sums, uint32_t own, float scale, auto const& to) {
-    int const band = own / sums.kSteps, step = own % sums.kSteps;
-    Accumulator<16> values;
+
+  Accumulator<16> values;
+  set_to_zero(values);
+#pragma unroll 4
+  for (uint32_t nth = 0; nth < params.tile_slots; ++nth) {
+    auto const& sums = Scratch<Config, Params>{params}.tile_sums(tile * params.tile_slots + nth);
+    auto const& own = reinterpret_cast<typename TileSums<Config>::Piece const*>(&sums)[piece];
     CUTE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      float4 const quad = __ldcs(&sums.pieces[band][step][i][threadIdx.x % 128]);
+      float4 const quad = __ldcs(&own[i][threadIdx.x % 128]);
       CUTE_UNROLL
-      for (int j = 0; j < 4; ++j) values.data()[4 * i + j] = (&quad.x)[j];
+      for (int j = 0; j < 4; ++j) values.data()[4 * i + j] += (&quad.x)[j];
     }
+  }
+  auto store = [&](uint32_t own, uint32_t steps, float scale, auto const& to) {
     store_band<Config>(values, scale, to, Config::kRagged ? 0 : stream / params.kv_heads, stream % params.kv_heads,
-                       place.span, place.tile * Config::kTileKeys, band, 16 * step);
+                       place.span, place.tile * Config::kTileKeys, own / steps, own % steps * 16);
   };
-  auto const& sums = Scratch<Config, Params>{params}.tile_sums(slot);
-  piece < Dk::kPieces ? store(sums.dk, piece, params.score_scale, params.dk)
-                      : store(sums.dv, piece - Dk::kPieces, 1.f, params.dv);
+  piece < Dk::kPieces ? store(piece, Dk::kSteps, params.score_scale, params.dk)
+                      : store(piece - Dk::kPieces, Dv::kSteps, 1.f, params.dv);
 }
 
 // What was written last goes first, while it is still in L2.

@@ -20,21 +20,31 @@ class NarrowConsumer {
   CUTE_DEVICE void run() {
     while (open_visit()) {
       Gradients block;
-      compute_weights(block);
-      Traits::kAlternates ? multiply_alternating(block) : multiply_halves(block);
+      compute_weights(block, stage, visit(), [] {});
+      if constexpr (kLooksAhead) {
+        multiply_looking_ahead(block);
+      } else if constexpr (Traits::kAlternates) {
+        multiply_alternating(block);
+      } else {
+        multiply_halves(block);
+      }
       close_visit();
     }
     if (has_trailing_dq()) {
       shared.ds_ring.wait(ds_at(count - 1));
-      trailing_dq();
+      trailing_dq([] {});
     }
   }
 
  private:
   using Element = typename Traits::Element;
+  using StagePosition = typename Traits::StageRing::Position;
   using LaggedPosition = typename Traits::KeyRing::Position;
   using Gradients = ScoreGradients<Traits, Params>;
   using Dq = Accumulator<Traits::kHeadDim>;
+
+  // Whether a visit's scores start before the visit before it has ended.
+  static constexpr bool kLooksAhead = Traits::kQStages > 2;
 
   // A wgmma of 64 columns takes about half as long again if A is in shared memory. So as many steps of 16 channels of
   // K, and then of V, as there is room for stay in registers for a whole tile.
@@ -67,16 +77,21 @@ class NarrowConsumer {
   }
 
   // A read of shared memory would queue behind the multiplies, so the reads go first.
-  CUTE_DEVICE void compute_weights(Gradients& block) {
-    uchar2 const flags = reinterpret_cast<uchar2 const&>(visit().flags);
-    auto const& stats = shared.stats[stage.stage];
+  // `meanwhile` runs while the scores are multiplied.
+  template <class Meanwhile>
+  CUTE_DEVICE void compute_weights(Gradients& block, StagePosition at, Visit const& own, Meanwhile meanwhile) {
+    uchar2 const flags = reinterpret_cast<uchar2 const&>(own.flags);
+    auto const& stats = shared.stats[at.stage];
     bool const is_coarse = stats.is_coarse;
-    block.lse.load(stats.lse);
+    if (!kLooksAhead) block.lse.load(stats.lse);
     issue_dots<Element, Traits::kHeadDim, kHeldK>(block.scores, shared.k[LaggedPosition::after(tiles).stage],
-                                                  64 * group, shared.q[stage.stage], held_k.data());
-    issue_dots<Element, Traits::kValueDim, kHeldV>(block.dweights, shared.v, 64 * group, shared.dout[stage.stage],
+                                                  64 * group, shared.q[at.stage], held_k.data());
+    meanwhile();
+    if (kLooksAhead) block.lse.load(stats.lse);  // only now are there registers for them
+    issue_dots<Element, Traits::kValueDim, kHeldV>(block.dweights, shared.v, 64 * group, shared.dout[at.stage],
                                                    held_v.data());
-    block.weigh(params, visit(), flags.y, is_coarse, own_key(), stats);
+    block.weigh(params, own, flags.y, is_coarse, own_key(), stats);
+    if (kLooksAhead) wait_for_product<0>(block.dweights);  // ptxas allows no multiply to run across the loop's end
     last = any_lane(flags.x);
   }
 
@@ -84,7 +99,8 @@ class NarrowConsumer {
   template <int IssuedSince>
   CUTE_DEVICE void compute_gradients(Gradients& block) {
     int const lane = lane_index();
-    block.template differentiate<IssuedSince>(shared.stats[stage.stage]);
+    if (!kLooksAhead) block.load_deltas(shared.stats[stage.stage]), wait_for_product<IssuedSince>(block.dweights);
+    block.differentiate();
     if (last) arrive_as_warp(shared.v_ring.empty[0]);
     shared.ds_ring.acquire(ds_at(count));  // as late as can be: the other consumer may be behind
     uint32_t const first_address = ds_tile(count).address(own_key() + lane % 16, lane / 16, 0, 0);
@@ -100,16 +116,46 @@ class NarrowConsumer {
   CUTE_DEVICE void publish_gradients() { publish_as_warp(shared.ds_ring.full[ds_at(count).stage]); }
 
   // The score gradients are worked out while dV is multiplied.
-  CUTE_DEVICE void multiply_alternating(Gradients& block) {
+  CUTE_DEVICE void issue_dv_and_dk(Gradients& block) {
     block.pack_weights();
     issue_dv(block);
     compute_gradients<1>(block);
     issue_dk(block);
     publish_gradients();
+  }
+
+  // All of a tile's visits, each queued behind the last multiply of the one before.
+  CUTE_DEVICE void multiply_looking_ahead(Gradients& block) {
+    auto go_on = [&](auto meanwhile) {
+      StagePosition next = stage;
+      next.advance();
+      shared.stage_ring.wait(next);
+      compute_weights(block, next, shared.visits[(count + 1) % Traits::kVisits], meanwhile);
+      stage = next, ++count, first = false;
+    };
+    while (true) {
+      block.load_deltas(shared.stats[stage.stage]);
+      issue_dv_and_dk(block);
+      if (has_trailing_dq()) {
+        shared.ds_ring.wait(ds_at(count - 1));
+        warpgroup_wait<1>();  // frees the weights' registers
+        trailing_dq([&] { finish_sums<1>(); });
+        if (last) return;
+        go_on([] {});
+      } else {
+        if (count > 0) release_keys();
+        if (last) return finish_sums();
+        go_on([&] { finish_sums<1>(); });
+      }
+    }
+  }
+
+  CUTE_DEVICE void multiply_alternating(Gradients& block) {
+    issue_dv_and_dk(block);
     if (has_trailing_dq()) {
       shared.ds_ring.wait(ds_at(count - 1));
       finish_sums();
-      trailing_dq();
+      trailing_dq([] {});
     } else {
       if (count > 0) release_keys();
       finish_sums();
@@ -119,9 +165,11 @@ class NarrowConsumer {
   CUTE_DEVICE bool has_trailing_dq() const { return count > 0 && (!Traits::kAlternates || count % 2 != group); }
 
   // This group's share of the dQ of the visit before.
-  CUTE_DEVICE void trailing_dq() {
+  template <class Meanwhile>
+  CUTE_DEVICE void trailing_dq(Meanwhile meanwhile) {
     Dq dq;
     issue_trailing(dq);
+    meanwhile();
     staged_dq.acquire(count - 1, 0);
     wait_for_product<0>(dq);
     stage_trailing(dq);
@@ -161,8 +209,9 @@ class NarrowConsumer {
     warpgroup_commit_batch();
   }
 
+  template <int IssuedSince = 0>
   CUTE_DEVICE void finish_sums() {
-    warpgroup_wait<0>();
+    warpgroup_wait<IssuedSince>();
     fence_registers(dk);
     fence_registers(dv);
     arrive_as_warp(shared.stage_ring.empty[stage.stage]);
@@ -189,9 +238,8 @@ class NarrowConsumer {
 
   CUTE_DEVICE void close_visit() {
     if (last) {
-      TileEnd<Traits, Params> const end(params, visit());
+      TileEnd<Traits, Params> const end{params, visit()};
       end.put_dv(dv, group), end.put_dk(dk, group);
-      end.finish();
       ++tiles;
     }
     stage.advance();
@@ -211,7 +259,7 @@ class NarrowConsumer {
   Operand<cute::max(kHeldV, 1)> held_v;
   Accumulator<Traits::kHeadDim> dk;
   Accumulator<Traits::kValueDim> dv;
-  typename Traits::StageRing::Position stage;
+  StagePosition stage;
   uint32_t count = 0, tiles = 0;  // the visits and the tiles that are done
   bool first, last = true;        // whether this visit is its tile's first, and its last
 };

@@ -1,5 +1,4 @@
-// In the narrow kernel: from transposed scores and the gradients of their weights, to the weights and the gradients of
-// the scores.
+// The narrow kernel's way from transposed scores and their weights' gradients to the weights and the scores' gradients.
 #pragma once
 
 #include "csrc/cutlass_kernels/wgmma.cuh"
@@ -64,12 +63,12 @@ struct ScoreGradients {
 
   CUTE_DEVICE void pack_weights() { pack(weights, scores); }
 
-  // Needs the weights as floats, and frees them.
-  template <int IssuedSince>
-  CUTE_DEVICE void differentiate(Stats const& stats) {
+  CUTE_DEVICE void load_deltas(Stats const& stats) {
     if (!Traits::kTransforms) delta.load(stats.delta);
-    warpgroup_wait<IssuedSince>();
-    fence_registers(dweights);
+  }
+
+  // Needs the weights as floats, and frees them.
+  CUTE_DEVICE void differentiate() {
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) {
       float const weight = scores(i % 2, i / 2);

@@ -19,11 +19,6 @@ CUTE_DEVICE float dot(uint4 a, uint4 b) {
   return sum;
 }
 
-// This block has the threads from `first_thread` on, of `threads` that share the work.
-CUTE_DEVICE void clear(void* memory, uint64_t bytes, uint64_t first_thread, uint64_t threads) {
-  for (uint64_t at = first_thread + threadIdx.x; at < bytes / 16; at += threads) static_cast<uint4*>(memory)[at] = {};
-}
-
 // Tiles wait for each other only if the offsets are good, or they might wait for one that never comes.
 template <class Config, class Params>
 CUTE_DEVICE void reset_counters(Params const& params) {
@@ -45,8 +40,10 @@ CUTE_DEVICE void prepare_backward(Params const& params) {
   int const head = blockIdx.x % params.heads, nth = blockIdx.x / params.heads, query = threadIdx.x / row_lanes;
   wait_for_previous_kernel();
   if (blockIdx.x == 0) reset_counters<Config>(params);
-  clear(params.tile_sums, uint64_t(params.slots) * sizeof(TileSums<Config>), uint64_t(blockIdx.x) * Config::kThreads,
-        uint64_t(gridDim.x) * Config::kThreads);
+  if (params.tile_slots == 1) {
+    clear_memory(params.tile_sums, uint64_t(params.divided_tiles) * sizeof(TileSums<Config>),
+                 uint64_t(blockIdx.x) * Config::kThreads + threadIdx.x, uint64_t(gridDim.x) * Config::kThreads);
+  }
   if (nth >= params.query_blocks) return;
   SequenceTile const place = find_tile<Config::kRagged, queries>(params.q_lengths, nth, params.sequence_blocks);
   if (!place.exists) return;
@@ -71,8 +68,8 @@ CUTE_DEVICE void prepare_backward(Params const& params) {
 
   int const first = place.tile * queries, rows = ::min(place.span.length - first, queries);
   for (int panel = 0; params.starts_cleared && panel < scratch.kPanels; ++panel) {
-    clear(scratch.dq(place.batch, head, panel, place.span.start + first), rows * scratch.kRowBytes, 0,
-          Config::kThreads);
+    clear_memory(scratch.dq(place.batch, head, panel, place.span.start + first), rows * scratch.kRowBytes, threadIdx.x,
+                 Config::kThreads);
   }
 
   float delta = 0.f;

@@ -81,8 +81,9 @@ class BackwardProducer {
       Span const keys{place.sequence.k_start + place.key, ::min(place.sequence.keys - place.key, Traits::kKeys)};
       clear_gradient(params.dk, place.batch, place.kv_head, keys, lane_index(), 32);
       clear_gradient(params.dv, place.batch, place.kv_head, keys, lane_index(), 32);
-    } else if (Traits::kDeterministic && lane_index() < 8) {
-      mark_past(Scratch<Traits, Params>{params}.tile_sums(place.part.slot).parts_past[lane_index()], place.part);
+    } else if (Traits::kDeterministic) {
+      auto& sums = Scratch<Traits, Params>{params}.tile_sums(place.part.slot);
+      clear_memory(&sums, sizeof(sums), lane_index(), 32);
     }
     __syncwarp();
   }

@@ -25,8 +25,10 @@ CUTE_DEVICE bool claim_tile(Params const& params, KeyPlace& place) {
     uint32_t const within = index - (end - width) * params.key_tiles, strand = end - width + within % width;
     uint32_t const stream = phase.first_stream + strand / phase.parts;
     SequenceTile tile{int(stream / params.kv_heads), int(within / width), {}, true};
-    place.part = {uint16_t(strand % phase.parts), uint16_t(phase.parts),
-                  (stream - params.first_divided) * params.key_tiles + tile.tile};
+    uint32_t const part = strand % phase.parts,
+                   divided = (stream - params.first_divided) * params.key_tiles + tile.tile;
+    place.part = {uint16_t(part), uint16_t(phase.parts),
+                  Traits::kDeterministic ? divided * phase.parts + part : divided};
     if (Traits::kRagged) tile = find_tile<true, Traits::kKeys>(params.k_lengths, tile.tile, 0);
     place.batch = tile.batch, place.kv_head = stream % params.kv_heads, place.key = tile.tile * Traits::kKeys;
     place.sequence = Sequence::of<Traits>(params, tile.batch);

@@ -26,7 +26,7 @@ struct alignas(16) QueryStats {
   }
 };
 
-// For coarse blocks. No weight is above 1, and a NaN stays one.
+// For coarse blocks. No weight is above 1, and a NaN stays a NaN.
 template <class Exponents>
 CUTE_DEVICE void limit_to_zero(Exponents& exponents) {
   CUTE_UNROLL
@@ -52,7 +52,6 @@ struct TileSums {
 
   Gradient<Config::kHeadDim> dk;
   Gradient<Config::kValueDim> dv;
-  alignas(128) uint32_t parts_past[8];  // for each consumer warp, a bit for each part that has added its share
 };
 
 template <class Config, class Params>
@@ -83,10 +82,10 @@ struct Scratch {
   }
 };
 
-CUTE_DEVICE uint32_t load_acquire(uint32_t const& from) {
-  uint32_t value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&from) : "memory");
-  return value;
+// `thread` of `threads` does its share.
+CUTE_DEVICE void clear_memory(void* memory, uint64_t bytes, uint64_t thread, uint64_t threads) {
+  CUTE_NO_UNROLL
+  for (uint64_t at = thread; at < bytes / 16; at += threads) static_cast<uint4*>(memory)[at] = {};
 }
 
 }  // namespace fa3

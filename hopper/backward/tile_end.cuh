@@ -7,15 +7,9 @@
 namespace fa3 {
 
 template <class Traits, class Params>
-class TileEnd {
- public:
-  // With a fixed order, a part adds only after the parts before it have.
-  CUTE_DEVICE TileEnd(Params const& params, Visit const& visit)
-      : params(params), visit(visit), divided(any_lane(visit.part.divided())) {
-    if (!Traits::kDeterministic || !divided) return;
-    uint32_t const before = (1u << visit.part.index) - 1;
-    while (any_lane(~load_acquire(parts_past()) & before)) continue;
-  }
+struct TileEnd {
+  Params const& params;
+  Visit const& visit;
 
   template <class Values>
   CUTE_DEVICE void put_dk(Values const& values, int band) const {
@@ -27,16 +21,10 @@ class TileEnd {
     put(values, band, 1.f, params.dv, sums().dv);
   }
 
-  CUTE_DEVICE void finish() const {
-    if (!Traits::kDeterministic || !divided) return;
-    __syncwarp();
-    if (elect_one_sync()) mark_past(parts_past(), visit.part);
-  }
-
  private:
   template <class Values, class Gradient, class Sums>
   CUTE_DEVICE void put(Values const& values, int band, float scale, Gradient const& tensor, Sums& sums) const {
-    if (!divided) {
+    if (!any_lane(visit.part.divided())) {
       Span const keys{visit.sequence.k_start, visit.sequence.keys};
       return store_band<Traits>(values, scale, tensor, visit.batch, visit.kv_head, keys, visit.key, band, 0);
     }
@@ -44,17 +32,16 @@ class TileEnd {
     CUTE_UNROLL
     for (int i = 0; i < size(values) / 4; ++i) {
       float const* own = values.data() + 4 * i;
-      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + 128 * i), "f"(own[0]),
-                   "f"(own[1]), "f"(own[2]), "f"(own[3]));
+      if constexpr (Traits::kDeterministic) {
+        to[128 * i] = {own[0], own[1], own[2], own[3]};
+      } else {
+        asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + 128 * i), "f"(own[0]),
+                     "f"(own[1]), "f"(own[2]), "f"(own[3]));
+      }
     }
   }
 
   CUTE_DEVICE auto& sums() const { return Scratch<Traits, Params>{params}.tile_sums(visit.part.slot); }
-  CUTE_DEVICE uint32_t& parts_past() const { return sums().parts_past[threadIdx.x / 32 - 4]; }
-
-  Params const& params;
-  Visit const& visit;
-  bool divided;
 };
 
 }  // namespace fa3

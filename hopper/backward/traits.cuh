@@ -30,17 +30,13 @@ CUTE_DEVICE void load_tokens(TensorMap const& map, int batch, RowPlace first, Sp
   }
 }
 
-// Number a stream's blocks of queries, head by head at each. A part of a tile visits every `count`-th of them.
+// A stream's blocks of queries are numbered by position and then by head. A part visits every `count`-th of them.
 struct Part {
   uint16_t index, count;
-  uint32_t slot;  // of the tile's sums
+  uint32_t slot;  // of its sums. A tile's parts share one, unless the order of additions is fixed.
 
   CUTE_DEVICE bool divided() const { return count > 1; }
 };
-
-CUTE_DEVICE void mark_past(uint32_t& parts_past, Part part) {
-  asm volatile("red.release.gpu.global.or.b32 [%0], %1;" ::"l"(&parts_past), "r"(1u << part.index) : "memory");
-}
 
 struct KeyPlace {
   int batch, kv_head, key;
@@ -87,7 +83,7 @@ struct BackwardTraits : Config {
   using DoutTile = SharedTile<kQueries, 2 * Config::kPaddedValueDim>;
   using ScoreTile = SharedTile<kKeys, 2 * kQueries>;  // of weights or of score gradients
 
-  using StageRing = Ring<2>;  // of Q and the stats, and in the narrow kernel of dO
+  using StageRing = Ring<Config::kQStages>;  // of Q and the stats, and in the narrow kernel of dO
   using DoutRing = Ring<Config::kDoutStages>;
   using KeyRing = Ring<Config::kWide ? 1 : 2>;  // of K, and of the score gradients: what dQ reads
 
@@ -96,12 +92,12 @@ struct BackwardTraits : Config {
   struct Shared {
     KTile k[Config::kWide ? 1 : 2];
     VTile v;
-    QTile q[2];
+    QTile q[Config::kQStages];
     DoutTile dout[Config::kDoutStages];
-    ScoreTile ds[Config::kWide ? 1 : 2];
-    // dQ on its way out. In the wide kernel each consumer has half, and the first one's also holds the weights.
-    alignas(1024) char dq[32768];
-    QueryStats<kQueries> stats[2];
+    // In the wide kernel the second holds the weights. Without it they share a buffer with dQ.
+    ScoreTile ds[1 + Config::kDqTrails];
+    alignas(1024) float dq[Config::kWide ? 2 : 1][kQueries * Scratch<Config, int>::kPanelChannels];
+    QueryStats<kQueries> stats[Config::kQStages];
     Visit visits[kVisits];
     KeyPlace place;
     EmptyBarrier published[kVisits];

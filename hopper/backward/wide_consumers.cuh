@@ -1,5 +1,6 @@
 // The consumers above head dim 128. One makes a visit's weights and keeps dV; the other makes the score gradients from
-// them and keeps dK. They share out the panels of dQ.
+// them and keeps dK. They share out the panels of dQ. Where there is room, the first one's panels trail by a visit, so
+// that it makes the next weights in place of waiting for the score gradients.
 //
 // Queries are the rows of the scores. dK and dV are transposed, so a tile may have any multiple of 16 keys.
 #pragma once
@@ -11,7 +12,7 @@
 
 namespace fa3 {
 
-template <class Traits, class Params, int Channels>
+template <class Traits, class Params, bool KeepsDk>
 class WideConsumer {
  public:
   CUTE_DEVICE WideConsumer(Params const& params, typename Traits::Shared& shared, int warp)
@@ -21,7 +22,8 @@ class WideConsumer {
   using Element = typename Traits::Element;
   using Block = Accumulator<Traits::kKeys>;
   using ScoreTile = typename Traits::ScoreTile;
-  static constexpr int kBands = ceil_div(Channels, 64), kSteps = Traits::kKeys / 16;
+  static constexpr int kBands = ceil_div(KeepsDk ? Traits::kHeadDim : Traits::kValueDim, 64),
+                       kSteps = Traits::kKeys / 16;
 
   CUTE_DEVICE bool open_visit() {
     shared.stage_ring.wait(stage());
@@ -78,16 +80,44 @@ class WideConsumer {
     issue_dq<Traits>(dq, shared.ds[0], shared.k[0], 0, 64 * panel);
   }
 
-  CUTE_DEVICE void release_dq_inputs() const {
-    arrive_as_warp(shared.ds_ring.empty[0]);
-    if (last) arrive_as_warp(shared.k_ring.empty[0]);
+  CUTE_DEVICE void stage_panel(Accumulator<64> const& dq, uint32_t nth, int panel) const {
+    staged_dq().acquire(nth, panel);
+    staged_dq().stage(nth, panel, dq, 16 * warp);
+  }
+
+  CUTE_DEVICE void release_gradients() const { arrive_as_warp(shared.ds_ring.empty[0]); }
+
+  // Adds to the sums, and makes every other panel of a visit's dQ from `First` on. The first of them leaves while the
+  // sums are multiplied. `done` is the barrier that frees their block of queries.
+  template <int First, class Queries>
+  CUTE_DEVICE void multiply(Queries const& queries, ScoreTile const& factors, uint32_t nth, EmptyBarrier& done) {
+    constexpr bool has_first = First < Traits::kPanels, has_second = First + 2 < Traits::kPanels;
+    constexpr bool frees_early = !KeepsDk && !has_second;  // dK reads the score gradients too
+    Accumulator<64> dq;
+    if (has_first) issue_panel(dq, First);
+    issue_sums(queries, factors);
+    if (has_first) wait_for_product<1>(dq);
+    if (frees_early) release_gradients();
+    if (has_first) stage_panel(dq, nth, First);
+    if (has_second) issue_panel(dq, First + 2);
+    finish_sums(done);
+    if (!frees_early) release_gradients();
+    if (has_second) fence_registers(dq), stage_panel(dq, nth, First + 2);
+  }
+
+  CUTE_DEVICE void finish_sums(EmptyBarrier& done) {
+    warpgroup_wait<0>();
+    fence_sums();
+    arrive_as_warp(done);
   }
 
   CUTE_DEVICE Visit const& visit() const { return shared.visits[count % Traits::kVisits]; }
   CUTE_DEVICE auto stage() const { return Traits::StageRing::Position::after(count); }
   CUTE_DEVICE auto dout_at() const { return Traits::DoutRing::Position::after(count); }
   CUTE_DEVICE StagedDq<Traits, Params> staged_dq() const { return {shared}; }
-  CUTE_DEVICE ScoreTile& weights() const { return *reinterpret_cast<ScoreTile*>(panel_buffer<Traits>(shared, 0)); }
+  CUTE_DEVICE ScoreTile& weights() const {
+    return Traits::kDqTrails ? shared.ds[Traits::kDqTrails] : *reinterpret_cast<ScoreTile*>(shared.dq[0]);
+  }
 
   Params const& params;
   typename Traits::Shared& shared;
@@ -98,8 +128,8 @@ class WideConsumer {
 };
 
 template <class Traits, class Params>
-class ValueConsumer : public WideConsumer<Traits, Params, Traits::kValueDim> {
-  using Base = WideConsumer<Traits, Params, Traits::kValueDim>;
+class ValueConsumer : public WideConsumer<Traits, Params, false> {
+  using Base = WideConsumer<Traits, Params, false>;
   using Base::count, Base::dout_at, Base::params, Base::shared, Base::stage, Base::staged_dq, Base::visit;
   using Block = typename Base::Block;
 
@@ -112,17 +142,23 @@ class ValueConsumer : public WideConsumer<Traits, Params, Traits::kValueDim> {
       make_weights();
       shared.dout_ring.wait(dout_at());
       shared.has_weights.wait(count % 2);
-      this->issue_sums(shared.dout[dout_at().stage], this->weights());
-      warpgroup_wait<0>();
-      this->fence_sums();
-      arrive_as_warp(shared.dout_ring.empty[dout_at().stage]);
-      asm volatile("bar.sync 1, 128;");  // dQ will overwrite the weights, which all four warps were reading
-      make_dq();
+      auto& dout = shared.dout[dout_at().stage];
+      EmptyBarrier& done = shared.dout_ring.empty[dout_at().stage];
+      if (Traits::kDqTrails && !this->first) {
+        this->template multiply<kFirstPanel>(dout, this->weights(), count - 1, done);
+      } else {
+        this->issue_sums(dout, this->weights());
+        this->finish_sums(done);
+      }
+      asm volatile("bar.sync 1, 128;");  // all four warps were reading the weights, which will now be overwritten
+      if (!Traits::kDqTrails || this->last) make_dq();
       if (this->last) end_tile();
     }
   }
 
  private:
+  static constexpr int kFirstPanel = Traits::kDqTrails ? 1 : 0;  // of an odd number, the one that trails has the fewer
+
   // With a transform, the other consumer needs the weights times their slopes. They go where it puts its results.
   CUTE_DEVICE void make_weights() {
     auto const& stats = shared.stats[stage().stage];
@@ -139,7 +175,11 @@ class ValueConsumer : public WideConsumer<Traits, Params, Traits::kValueDim> {
     }
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) scores.data()[i] = exp2_approx(scores.data()[i]);
-    staged_dq().acquire(count, 0);
+    if constexpr (!Traits::kDqTrails) {
+      staged_dq().acquire(count, 0);
+    } else if (!this->first) {  // the other consumer has then read the last weights
+      shared.ds_ring.wait(Cursor<1>::after(count - 1));
+    }
     this->write(this->weights(), scores);
     if constexpr (Traits::kTransforms) {
       // A hook's slope may be anything where its score is hidden.
@@ -188,27 +228,31 @@ class ValueConsumer : public WideConsumer<Traits, Params, Traits::kValueDim> {
   CUTE_DEVICE void make_dq() {
     shared.ds_ring.wait(Cursor<1>::after(count));
     CUTE_UNROLL
-    for (int panel = 0; panel < Traits::kPanels; panel += 2) {
+    for (int panel = kFirstPanel; panel < Traits::kPanels; panel += 2) {
       Accumulator<64> dq;
       this->issue_panel(dq, panel);
       wait_for_product<0>(dq);
-      if (panel + 2 >= Traits::kPanels) this->release_dq_inputs();
-      if (panel > 0) staged_dq().acquire(count, panel);
-      staged_dq().stage(count, panel, dq, 16 * this->warp);
+      if (panel + 2 >= Traits::kPanels) release_dq_inputs();
+      this->stage_panel(dq, count, panel);
     }
+    if (kFirstPanel >= Traits::kPanels) release_dq_inputs();
+  }
+
+  CUTE_DEVICE void release_dq_inputs() const {
+    this->release_gradients();
+    if (this->last) arrive_as_warp(shared.k_ring.empty[0]);
   }
 
   CUTE_DEVICE void end_tile() {
-    TileEnd<Traits, Params> const end(params, visit());
+    TileEnd<Traits, Params> const end{params, visit()};
     CUTE_UNROLL
     for (int band = 0; band < Base::kBands; ++band) end.put_dv(this->sums[band], band);
-    end.finish();
   }
 };
 
 template <class Traits, class Params>
-class KeyConsumer : public WideConsumer<Traits, Params, Traits::kHeadDim> {
-  using Base = WideConsumer<Traits, Params, Traits::kHeadDim>;
+class KeyConsumer : public WideConsumer<Traits, Params, true> {
+  using Base = WideConsumer<Traits, Params, true>;
   using Base::count, Base::dout_at, Base::params, Base::shared, Base::stage, Base::staged_dq, Base::visit;
   using Block = typename Base::Block;
   using Element = typename Traits::Element;
@@ -222,8 +266,9 @@ class KeyConsumer : public WideConsumer<Traits, Params, Traits::kHeadDim> {
       make_gradients();
       if (this->first) shared.k_ring.wait(Cursor<1>::after(this->tiles++));
       shared.ds_ring.wait(Cursor<1>::after(count));
-      make_dk_and_dq();
-      if (this->last) end_tile();
+      this->template multiply<!Traits::kDqTrails>(shared.q[stage().stage], shared.ds[0], count,
+                                                  shared.stage_ring.empty[stage().stage]);
+      if (this->last) arrive_as_warp(shared.k_ring.empty[0]), end_tile();
     }
   }
 
@@ -256,35 +301,10 @@ class KeyConsumer : public WideConsumer<Traits, Params, Traits::kHeadDim> {
     publish_as_warp(full);
   }
 
-  // The first panel of dQ leaves while dK is multiplied.
-  CUTE_DEVICE void make_dk_and_dq() {
-    Accumulator<64> dq;
-    auto stage_panel = [&](int panel) {
-      staged_dq().acquire(count, panel);
-      staged_dq().stage(count, panel, dq, 16 * this->warp);
-    };
-    if (Traits::kPanels > 1) this->issue_panel(dq, 1);
-    this->issue_sums(shared.q[stage().stage], shared.ds[0]);
-    if constexpr (Traits::kPanels > 1) {
-      wait_for_product<1>(dq);
-      stage_panel(1);
-    }
-    if (Traits::kPanels > 3) this->issue_panel(dq, 3);
-    warpgroup_wait<0>();
-    this->fence_sums();
-    arrive_as_warp(shared.stage_ring.empty[stage().stage]);
-    this->release_dq_inputs();
-    if constexpr (Traits::kPanels > 3) {
-      fence_registers(dq);
-      stage_panel(3);
-    }
-  }
-
   CUTE_DEVICE void end_tile() {
-    TileEnd<Traits, Params> const end(params, visit());
+    TileEnd<Traits, Params> const end{params, visit()};
     CUTE_UNROLL
     for (int band = 0; band < Base::kBands; ++band) end.put_dk(this->sums[band], band);
-    end.finish();
   }
 };
 

@@ -24,6 +24,7 @@ FEATURES = (
     "paged",
     "backward",
     "deterministic",
+    "precise_gradients",
     "merge_states",
     "sampling",
     "segment_gemm",
@@ -49,7 +50,8 @@ def precompile(
         head_dims: numbers, or pairs of Q's and V's. None means 64, 128 and 256.
         causal: None means both.
         features: what the calls use together, out of "varlen", "window_size", "softcap", "sinks", "mask", "paged",
-            "backward" and "deterministic". "merge_states", "sampling" and "segment_gemm" add those kernels.
+            "backward", "deterministic" and "precise_gradients". "merge_states", "sampling" and "segment_gemm" add those
+            kernels.
         cache_dtype: that of a paged FP8 cache.
         fp8, fast_softmax: add the kernels for those options of `forward`.
         jobs: by default, one for each core.

@@ -27,6 +27,7 @@ _GPU = Gpu(132, lambda _, size: 132 // size)
 _QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (128, 65536), (1, 512), (1, 4)
 _WINDOWS = (NO_WINDOW, (-1, 0), (100, 0), (30000, 0))  # a window that hides nothing, or only the future, is no window
 _PAGE_SIZES, _GEMM_WIDTHS = (1, 16), (64, 128, 256)
+_BACKWARD_FEATURES = {"backward", "deterministic", "precise_gradients"}
 
 Sample = tuple[Operation[Any], Any]
 
@@ -87,11 +88,12 @@ def _attention(usage: Usage) -> Iterator[Sample]:
             softcap=float("softcap" in features),
             sinks=_tensor(torch.float32, heads) if "sinks" in features else None,
             deterministic="deterministic" in features,
+            precise_gradients="precise_gradients" in features,
         )
         for mask_heads in {1, heads} if "mask" in features else (0,):
             masked = call._replace(mask=_tensor(torch.bool, mask_heads, 1, 1)) if mask_heads else call
             yield FORWARD, masked
-            if features & {"backward", "deterministic"} and is_wide and "paged" not in features:
+            if features & _BACKWARD_FEATURES and is_wide and "paged" not in features:
                 out = _tensor(usage.dtype, *call.q.shape[:-1], usage.value_dim)
                 yield BACKWARD, masked._replace(out=out, dout=out, lse=_tensor(torch.float32, heads, call.q.shape[-3]))
 

@@ -58,15 +58,15 @@ def plan_backward(
 
     blocks = inputs.heads * params.query_blocks
     params.dq_sums = builder.scratch((*inputs.q.shape[:3], tiling.dq_channels), torch.float32).address
-    params.tile_sums = builder.scratch((params.slots, tiling.tile_sums_bytes)).address if params.slots else None
+    params.tile_sums = builder.scratch((params.divided_tiles, params.tile_slots, tiling.tile_sums_bytes)).address
     params.stats = builder.scratch((blocks, tiling.stats_bytes)).address
     params.counters = builder.scratch((_COUNTER_BYTES,)).address
     prepare, finish = variant.passes
     builder.launch(
         params,
-        Launch(prepare, max(blocks, 2 * params.slots)),
+        Launch(prepare, max(blocks, 2 * params.divided_tiles)),
         Launch(variant.program, workers),
-        Launch(finish, blocks + ceil_div(128 * params.slots * tiling.pieces, PASS_THREADS)),
+        Launch(finish, blocks + ceil_div(128 * params.divided_tiles * tiling.pieces, PASS_THREADS)),
         **_tensor_maps(problem, tiling, operands, tiling.block_queries, tiling.tile_keys),
     )
 
@@ -109,5 +109,6 @@ def _fill_phases(params: Any, problem: Problem, tiling: BackwardTiling, multipro
         params.phases[index] = Phase(index * body.streams, parts, streams * parts, min(section, streams * parts))
     params.key_tiles = count_tiles(problem.inputs.keys, problem.sequences.ragged_count, tiling.tile_keys)
     params.first_divided = body.streams * (body.parts == 1)
-    params.slots = params.key_tiles * sum(each.streams for each in (body, tail) if each.parts > 1)
+    params.tile_slots = tail.parts if problem.deterministic else 1
+    params.divided_tiles = params.key_tiles * sum(each.streams for each in (body, tail) if each.parts > 1)
     return min(multiprocessors, params.key_tiles * sum(each.streams * each.parts for each in (body, tail)))

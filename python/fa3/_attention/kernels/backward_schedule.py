@@ -7,16 +7,19 @@ into parts, which costs float32 sums of dK and dV. How many streams and parts is
 import functools
 import heapq
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._base.sizes import ceil_div
 from ..problem import Problem
 from .backward_variant import BackwardTiling
 
-_PARTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)  # the kernel has a bit for each
+_PARTS = (*range(2, 13), 14, 16, 20, 24, 32)
 _L2_BYTES = 20 * 2**20  # of Q, dO and dQ's sums, that the tiles at work can share
 _GOOD_ENOUGH = 1.01  # times an even share of the work
-_MOST_PLAYED_WAVES = 40
+_NOTABLE = 1.003  # a smaller gain is not worth more parts
+_SLIP = 0.1  # of its length, by which the longest of the last items ends later than it was played
+_MOST_PLAYED_WAVES, _MOST_EVEN_STRANDS = 40, 24
 
 
 class Stretch(NamedTuple):
@@ -28,10 +31,14 @@ class Stretch(NamedTuple):
 
 
 class _Work(NamedTuple):
+    """Times count visits. Their constants were fitted to some 200 divisions of 19 shapes on an H200."""
+
     visits: tuple[int, ...]  # of each tile of a stream
     streams: int
+    group: int
     workers: int
     tiling: BackwardTiling
+    deterministic: bool
 
     @property
     def mean(self) -> float:
@@ -51,15 +58,22 @@ class _Work(NamedTuple):
 
     def tile_cost(self, parts: int) -> float:
         """Of a tile or a part, besides its visits."""
-        return self.in_visits(1 + self.tiling.pieces * (0.125 if parts == 1 else 0.2))
+        return self.in_visits(1 + self.tiling.pieces * (0.05 if parts == 1 else 0.09))
 
-    def passes_cost(self, streams: int) -> float:
-        """Of clearing and rounding the sums of these streams."""
-        return self.in_visits(streams * len(self.visits) * self.tiling.pieces * 0.002)
+    def passes_cost(self, streams: int, parts: int) -> float:
+        """Of clearing and rounding the sums of these streams. In a fixed order each part has sums of its own."""
+        passes = parts if self.deterministic else 2
+        return self.in_visits(0.0012 * passes * streams * len(self.visits) * self.tiling.pieces)
 
     def section(self, parts: int) -> int:
-        """Enough strands that a tile starts about one visit after the one whose dQ it follows."""
-        return math.ceil(self.workers / (self.mean / parts + self.tile_cost(parts)))
+        """Enough strands that a tile starts as far behind the one whose dQ it follows as it has to stay."""
+        visits_behind = 1 + self.deterministic * (1 + self.tiling.wide)
+        strands = math.ceil(visits_behind * self.workers / (self.mean / parts + self.tile_cost(parts)))
+        if not self.deterministic or self.is_uneven:
+            return strands
+        # Even tiles start together all the same. More strands make their queues shorter, but share less through L2.
+        share = self.streams * sum(self.visits) / self.workers
+        return max(strands, min(math.ceil(self.workers / (0.02 * share)), _MOST_EVEN_STRANDS))
 
     def last_section(self, parts: int) -> int:
         """It also has enough short tiles to end together with its long ones."""
@@ -68,9 +82,14 @@ class _Work(NamedTuple):
     def cost(self, stretch: Stretch) -> float:
         return stretch.streams * (sum(self.visits) + len(self.visits) * stretch.parts * self.tile_cost(stretch.parts))
 
+    def end(self, ends: list[float], tail: Stretch) -> float:
+        return max(self.play(ends, tail)) + _SLIP * max(self.visits) / tail.parts
+
     def play(self, ends: list[float], stretch: Stretch) -> list[float]:
-        """Takes and returns a heap of the times at which the workers come free."""
+        """Takes and returns a heap of the times at which the workers come free. It is empty before they start."""
         ends, (streams, parts, section), extra = list(ends), stretch, self.tile_cost(stretch.parts)
+        if streams and not ends:  # in a fixed order, each of the first tiles starts a visit after the one before
+            ends = [self.deterministic * (worker // min(section, streams * parts)) for worker in range(self.workers)]
         costs, left = [max(visits / parts, 1) + extra for visits in self.visits], streams * parts
         while left:
             width = (left - 1) % section + 1
@@ -83,20 +102,24 @@ class _Work(NamedTuple):
 
 def divide_work(problem: Problem, tiling: BackwardTiling, workers: int) -> tuple[Stretch, Stretch]:
     inputs, (left, right) = problem.inputs, problem.visibility.window
-    visits = []
-    for queries, keys in _likely_lengths(problem):
+
+    def visits_of(queries: int, keys: int) -> Iterator[int]:
         for key in range(queries - keys, queries, tiling.tile_keys):  # as the query that it is aligned with
             begin, end = max(key - right, 0), min(key + tiling.tile_keys + left, queries)
-            blocks = ceil_div(end, tiling.block_queries) - begin // tiling.block_queries
-            visits.append(inputs.group * max(blocks, 1))
-    return _divide(_Work(tuple(visits), inputs.batch * inputs.kv_heads, workers, tiling))
+            yield inputs.group * max(ceil_div(end, tiling.block_queries) - begin // tiling.block_queries, 1)
+
+    visits = sum((tuple(visits_of(*lengths)) * count for count, *lengths in _likely_lengths(problem)), ())
+    return _divide(_Work(visits, inputs.batch * inputs.kv_heads, inputs.group, workers, tiling, problem.deterministic))
 
 
-def _likely_lengths(problem: Problem) -> list[tuple[int, int]]:
-    """Of a stream's sequences. For a ragged batch they are a coarse guess, which changes little from step to step."""
+def _likely_lengths(problem: Problem) -> list[tuple[int, ...]]:
+    """How many of a stream's sequences have how many queries and keys.
+
+    For a ragged batch that is a coarse guess, so that it changes little from step to step.
+    """
     inputs, sequences = problem.inputs, problem.sequences
     if not sequences.ragged or sequences.count == 1:
-        return [(inputs.queries, inputs.keys)]
+        return [(1, inputs.queries, inputs.keys)]
 
     def coarse(number: float) -> int:
         return round(2 ** (round(3 * math.log2(max(number, 1))) / 3))
@@ -107,13 +130,15 @@ def _likely_lengths(problem: Problem) -> list[tuple[int, int]]:
 
     sides = (inputs.queries, sequences.longest_queries), (inputs.keys, sequences.longest_keys)
     usual, longest = zip(*(usual_and_longest(*side) for side in sides), strict=True)
-    return [usual] * coarse(sequences.count - 1) + [longest]  # the worst order
+    return [(coarse(sequences.count - 1), *usual), (1, *longest)]  # the worst order
 
 
 @functools.lru_cache(maxsize=256)
 def _divide(work: _Work) -> tuple[Stretch, Stretch]:
-    # Uneven tiles drift apart by their mean length, and what lies between them has to stay in L2.
-    fewest = min(math.ceil(work.mean * work.visit_bytes / _L2_BYTES), _PARTS[-1]) if work.is_uneven else 1
+    # Uneven tiles drift apart by their mean length, and what lies between them should stay in L2. But without groups,
+    # or in a fixed order, the sums for that would take more memory than dQ's.
+    drift = math.ceil(work.mean * work.visit_bytes / _L2_BYTES) if work.is_uneven and not work.deterministic else 1
+    fewest = min(drift, work.group, _PARTS[-1])
     tiles = len(work.visits)
 
     def body(tail: int) -> Stretch:
@@ -123,7 +148,7 @@ def _divide(work: _Work) -> tuple[Stretch, Stretch]:
     best = body(plain_tail), Stretch(plain_tail, fewest, work.last_section(fewest))
     if work.streams * tiles * fewest > _MOST_PLAYED_WAVES * work.workers:
         return best
-    best_time = max(work.play(work.play([0.0] * work.workers, best[0]), best[1]))
+    best_time = work.end(work.play([], best[0]), best[1])
     if best_time <= _GOOD_ENOUGH * sum(map(work.cost, best)) / work.workers:
         return best
 
@@ -131,11 +156,12 @@ def _divide(work: _Work) -> tuple[Stretch, Stretch]:
     over = work.streams - work.streams * tiles // work.workers * work.workers // tiles
     tails = {over, *(math.ceil(waves * work.workers / tiles) for waves in (0.25, 0.5, 1, 2))}
     for streams in sorted({min(each, work.streams) for each in tails if each}):
-        ends, passes = work.play([0.0] * work.workers, body(streams)), work.passes_cost(streams * (fewest == 1))
+        ends = work.play([], body(streams))
         for parts in (each for each in _PARTS if fewest < each <= max(work.visits)):
             tail = Stretch(streams, parts, work.last_section(parts))
-            if max(max(ends), (sum(ends) + work.cost(tail)) / work.workers) + passes >= best_time:
+            passes = work.passes_cost(streams, parts) if fewest == 1 else 0  # or all streams have sums anyway
+            if max(*ends, 0, (sum(ends) + work.cost(tail)) / work.workers) + passes >= best_time / _NOTABLE:
                 break
-            if (time := max(work.play(ends, tail)) + passes) < best_time:
+            if (time := work.end(ends, tail) + passes) < best_time / _NOTABLE:
                 best, best_time = (body(streams), tail), time
     return best

@@ -18,7 +18,7 @@ from .features import Features, name_dims
 from .params import with_policies
 
 PASS_THREADS, ROW_TERMS_KEYS = 256, 64
-_PIECE_BYTES, _DQ_BUFFER_BYTES, _MOST_SHARED_BYTES = 4096, 32768, 227 * 1024
+_PIECE_BYTES, _BOOKKEEPING_BYTES, _MOST_SHARED_BYTES = 4096, 944, 227 * 1024
 
 
 class Gradient(ctypes.Structure):
@@ -42,11 +42,21 @@ _FIELDS = (
     *((name, ctypes.c_uint32) for name in ("heads", "kv_heads", "group")),
     *((name, ctypes.c_uint32) for name in ("sequence_blocks", "query_blocks")),  # of one dense sequence; of one head
     ("phases", Phase * 2),
-    *((name, ctypes.c_uint32) for name in ("key_tiles", "first_divided", "slots")),  # of a stream; a stream; in all
+    ("key_tiles", ctypes.c_uint32),  # of a stream
+    # The first stream whose tiles are divided, how many tiles are, and how many sums of dK and dV each has.
+    *((name, ctypes.c_uint32) for name in ("first_divided", "divided_tiles", "tile_slots")),
     ("starts_cleared", ctypes.c_uint32),  # whether the sums of dQ do
 )
 
 _params = functools.partial(with_policies, "BackwardParams", _FIELDS)
+
+
+class Buffers(NamedTuple):
+    """In shared memory."""
+
+    dq_trails: bool  # by one visit, which takes a second tile of scores
+    q_stages: int
+    dout_stages: int
 
 
 class BackwardTiling(NamedTuple):
@@ -62,7 +72,8 @@ class BackwardTiling(NamedTuple):
     @property
     def padded_dims(self) -> tuple[int, int]:
         """As they lie in shared memory."""
-        return round_up(self.head_dim, 64), round_up(self.value_dim, 64)
+        unit = 64 if self.wide else 32
+        return round_up(self.head_dim, unit), round_up(self.value_dim, unit)
 
     @property
     def dq_channels(self) -> int:
@@ -80,17 +91,15 @@ class BackwardTiling(NamedTuple):
 
     @property
     def tile_sums_bytes(self) -> int:
-        return self.pieces * _PIECE_BYTES + 128
+        return self.pieces * _PIECE_BYTES
 
-    def shared_bytes(self, dout_stages: int) -> int:
+    def shared_bytes(self, buffers: Buffers) -> int:
         (dim, value_dim), queries, keys = self.padded_dims, self.block_queries, self.tile_keys
-        elements = (1 if self.wide else 2) * keys * (dim + queries) + keys * value_dim
-        elements += queries * (2 * dim + dout_stages * value_dim)
-        return 2 * elements + _DQ_BUFFER_BYTES + round_up(2 * self.stats_bytes + 800, 1024)
-
-    @property
-    def dout_stages(self) -> int:
-        return 2 if self.shared_bytes(2) <= _MOST_SHARED_BYTES else 1
+        score_tiles = 1 + buffers.dq_trails
+        elements = keys * (dim * (1 if self.wide else 2) + value_dim + score_tiles * queries)
+        elements += queries * (buffers.q_stages * dim + buffers.dout_stages * value_dim)
+        dq_bytes = 4 * queries * (128 if self.wide else self.head_dim)
+        return 2 * elements + dq_bytes + round_up(buffers.q_stages * self.stats_bytes + _BOOKKEEPING_BYTES, 1024)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -119,6 +128,17 @@ class BackwardVariant:
     slope: Hook | None  # of the score_mod
     deterministic: bool
 
+    @property
+    def buffers(self) -> Buffers:
+        """The most that fit."""
+        if self.tiling.wide:  # a transform's slopes take the place of the score gradients that dQ would still need
+            trails = not (self.features.softcap or self.features.score_mod)
+            choices = [Buffers(each, 2, stages) for each in (trails, False) for stages in (2, 1)]
+        else:  # with three stages the consumers look ahead, for which larger blocks leave them no registers
+            stages = 3 if 64 < max(self.tiling[:2]) <= 96 else 2
+            choices = [Buffers(True, stages, stages)]
+        return next(each for each in choices if self.tiling.shared_bytes(each) <= _MOST_SHARED_BYTES)
+
     @functools.cached_property
     def program(self) -> Program:
         element, tiling, hook = CPP_TYPES[self.dtype], self.tiling, self.features.score_mod
@@ -133,9 +153,9 @@ class BackwardVariant:
             "hopper/backward/kernel.cuh",
             "backward",
             _params(hook),
-            self._options | own | tiling.options | {"dout_stages": tiling.dout_stages},
+            self._options | own | tiling.options | self.buffers._asdict(),
             threads=384,
-            shared_bytes=tiling.shared_bytes(tiling.dout_stages),
+            shared_bytes=tiling.shared_bytes(self.buffers),
             definitions=[
                 *(define_wgmma(element, *shape) for shape in sorted(shapes)),
                 *(each.source for each in (hook, self.slope) if each),
