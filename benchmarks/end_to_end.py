@@ -22,6 +22,7 @@ from .report import table, times
 CONTENDERS = ("sdpa", "fa3", "sdpa+activate")
 _TOLERANCE = 0.05
 _TURN_TOKENS = 4
+_LOSS_TOKENS = 8192  # the logits of 32k would not fit an H100
 
 
 def make_model(layers: int) -> Any:
@@ -86,7 +87,8 @@ def workloads(model: Any) -> dict[str, Work]:
 
     def train(length: int, _: Stopwatch) -> torch.Tensor:
         model.train().zero_grad()
-        model(tokens[:, :length], labels=tokens[:, :length], use_cache=False).loss.backward()
+        labels = tokens[:, length - _LOSS_TOKENS : length]
+        model(tokens[:, :length], labels=labels, logits_to_keep=_LOSS_TOKENS, use_cache=False).loss.backward()
         return model.model.layers[0].self_attn.q_proj.weight.grad
 
     def generate(batch: int, watch: Stopwatch) -> torch.Tensor:

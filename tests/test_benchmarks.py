@@ -1,11 +1,15 @@
 """The benchmark's shapes, checks, result files and report."""
 
+import contextlib
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import fa3
+from benchmarks import end_to_end
 from benchmarks.__main__ import choose_shapes, main, make_parser
 from benchmarks.check import Reference
 from benchmarks.feature_cases import GROUPS, LENGTH
@@ -97,3 +101,24 @@ def test_a_small_run(tmp_path):
     assert [row.dtype for row in rows] == ["bf16", "fp8"] and output.with_suffix(".png").exists()
     assert all(found.correct and found.milliseconds > 0 for row in rows for found in row.measurements.values())
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def test_end_to_end_contenders_each_have_every_step_once_a_round(monkeypatch):
+    steps, clock, model = [], [0.0], SimpleNamespace(contender=None)
+    model.set_attn_implementation = lambda name: setattr(model, "contender", name)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(end_to_end, "time", SimpleNamespace(sleep=lambda _: None, perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(end_to_end.gc, "freeze", lambda: None)
+    monkeypatch.setattr(fa3.integrations.torch, "activate", contextlib.nullcontext)
+
+    def work(watch):
+        for length in range(100, 120):
+            steps.append((length, model.contender))
+            clock[0] += length * (0.5 if model.contender == "fa3" else 1)
+            watch.next_step(torch.empty(1, length), None)
+        return torch.ones(1)
+
+    samples, difference = end_to_end.measure(model, work, 2)
+    whole = 1000 * sum(range(100, 120))
+    assert samples == {"sdpa": [whole] * 2, "fa3": [whole / 2] * 2, "sdpa+activate": [whole] * 2} and difference == 0
+    assert len({contender for _, contender in steps[-20:]}) == 2

@@ -16,10 +16,11 @@ from .backward_variant import BackwardTiling
 
 _PARTS = (*range(2, 13), 14, 16, 20, 24, 32)
 _L2_BYTES = 20 * 2**20  # of Q, dO and dQ's sums, that the tiles at work can share
+_MISS_COST = 0.15  # of a visit, for each further L2 that they would need
 _GOOD_ENOUGH = 1.01  # times an even share of the work
 _NOTABLE = 1.003  # a smaller gain is not worth more parts
-_SLIP = 0.1  # of its length, by which the longest of the last items ends later than it was played
-_MOST_PLAYED_WAVES, _MOST_EVEN_STRANDS = 40, 24
+_SLIP = 0.05  # of its length, by which the longest of the last items ends later than it was played
+_MOST_PLAYED_WAVES, _MOST_EVEN_STRANDS = 40, 12
 
 
 class Stretch(NamedTuple):
@@ -31,7 +32,7 @@ class Stretch(NamedTuple):
 
 
 class _Work(NamedTuple):
-    """Times count visits. Their constants were fitted to some 200 divisions of 19 shapes on an H200."""
+    """Times count visits. The costs were fitted to 19 shapes on an H200, and what concerns L2 to 18 on an H100."""
 
     visits: tuple[int, ...]  # of each tile of a stream
     streams: int
@@ -67,9 +68,9 @@ class _Work(NamedTuple):
 
     def section(self, parts: int) -> int:
         """Enough strands that a tile starts as far behind the one whose dQ it follows as it has to stay."""
-        visits_behind = 1 + self.deterministic * (1 + self.tiling.wide)
-        strands = math.ceil(visits_behind * self.workers / (self.mean / parts + self.tile_cost(parts)))
-        if not self.deterministic or self.is_uneven:
+        visits_behind = 1 if not self.deterministic else 2 if self.tiling.wide else 1.5
+        strands = max(round(visits_behind * self.workers / (self.mean / parts + self.tile_cost(parts))), 1)
+        if not self.deterministic or self.is_uneven or self.tiling.wide:
             return strands
         # Even tiles start together all the same. More strands make their queues shorter, but share less through L2.
         share = self.streams * sum(self.visits) / self.workers
@@ -78,6 +79,10 @@ class _Work(NamedTuple):
     def last_section(self, parts: int) -> int:
         """It also has enough short tiles to end together with its long ones."""
         return max(self.section(parts), ceil_div(2 * self.workers, len(self.visits)) * self.is_uneven)
+
+    def overflow(self, parts: int, strands: int) -> float:
+        """Uneven tiles drift apart by their mean length. This is what then lies between them, in units of L2."""
+        return self.is_uneven * strands * self.mean / parts * self.visit_bytes / _L2_BYTES
 
     def cost(self, stretch: Stretch) -> float:
         return stretch.streams * (sum(self.visits) + len(self.visits) * stretch.parts * self.tile_cost(stretch.parts))
@@ -90,7 +95,9 @@ class _Work(NamedTuple):
         ends, (streams, parts, section), extra = list(ends), stretch, self.tile_cost(stretch.parts)
         if streams and not ends:  # in a fixed order, each of the first tiles starts a visit after the one before
             ends = [self.deterministic * (worker // min(section, streams * parts)) for worker in range(self.workers)]
-        costs, left = [max(visits / parts, 1) + extra for visits in self.visits], streams * parts
+        left = streams * parts
+        slowdown = 1 + _MISS_COST * max(self.overflow(parts, min(section, left)) - 1, 0)
+        costs = [slowdown * max(visits / parts, 1) + extra for visits in self.visits]
         while left:
             width = (left - 1) % section + 1
             for cost in costs:
@@ -135,10 +142,8 @@ def _likely_lengths(problem: Problem) -> list[tuple[int, ...]]:
 
 @functools.lru_cache(maxsize=256)
 def _divide(work: _Work) -> tuple[Stretch, Stretch]:
-    # Uneven tiles drift apart by their mean length, and what lies between them should stay in L2. But without groups,
-    # or in a fixed order, the sums for that would take more memory than dQ's.
-    drift = math.ceil(work.mean * work.visit_bytes / _L2_BYTES) if work.is_uneven and not work.deterministic else 1
-    fewest = min(drift, work.group, _PARTS[-1])
+    # Long streams are all divided, to fit L2. Without groups, or in a fixed order, that would take too much memory.
+    fewest = 1 if work.deterministic else min(max(math.ceil(work.overflow(1, 1)), 1), work.group, _PARTS[-1])
     tiles = len(work.visits)
 
     def body(tail: int) -> Stretch:
