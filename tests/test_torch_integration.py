@@ -255,6 +255,16 @@ def test_sdpa_on_other_shapes(sizes):
         assert fa3_kernels(lambda: check_with_gradients(sdpa, inputs, top_left(False))) >= 4
 
 
+@pytest.mark.slow
+def test_graphs_compiled_after_each_switch_have_gradients(served):
+    inputs = heads_first(served, contiguous=True)
+    for switch in (activate, deactivate) * 2:
+        switch()
+        torch.compiler.reset()
+        attend = torch.compile(lambda *x: sdpa(*x, is_causal=True) * 1, fullgraph=True, backend="aot_eager")
+        check_with_gradients(attend, inputs, top_left(True))
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_compiled_graph_follows_the_switch():

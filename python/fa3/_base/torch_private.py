@@ -75,5 +75,10 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
+def forget_dispatch(operator: Any) -> None:
+    """Tracers keep, for each dispatch key, which of an operator's kernels runs. They miss a change of its kernels."""
+    operator._dispatch_cache.clear()
+
+
 def has_values(tensor: torch.Tensor) -> bool:
     return not isinstance(tensor, (FakeTensor, FunctionalTensor))

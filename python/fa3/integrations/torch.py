@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from .._base.torch_private import is_flash_enabled, key_set, unregister
+from .._base.torch_private import forget_dispatch, is_flash_enabled, key_set, unregister
 from ._aten import KERNELS, whole_sdpa
 
 __all__ = ["activate", "deactivate"]
 
 _DISPATCH_KEY = "CUDA"
+_SDPA = "scaled_dot_product_attention"
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []  # one while active
 
@@ -59,8 +60,9 @@ def activate() -> _Activation:
         for name, kernel in KERNELS.items():
             _put_in_front(library, name, _DISPATCH_KEY, kernel)
         for key in (f"Autograd{_DISPATCH_KEY}", _DISPATCH_KEY):  # inference mode skips the first
-            _put_in_front(library, "scaled_dot_product_attention", key, whole_sdpa)
+            _put_in_front(library, _SDPA, key, whole_sdpa)
         _libraries.append(library)
+        _forget_dispatch()
         return _Activation(library)
 
 
@@ -73,6 +75,13 @@ def deactivate() -> None:
     with _lock:
         if _libraries:
             unregister(_libraries.pop())
+            _forget_dispatch()
+
+
+def _forget_dispatch() -> None:
+    """Or SDPA, once traced with fa3's kernels in place, would be traced without its gradients after they have gone."""
+    for name in (*KERNELS, _SDPA):
+        forget_dispatch(getattr(torch.ops.aten, name).default)
 
 
 def _put_in_front(library: torch.library.Library, name: str, key: str, kernel: Callable[..., Any]) -> None:
