@@ -11,6 +11,9 @@ Call = Callable[[], torch.Tensor]
 
 _BURST_MS = 4.0
 _MOST_CALLS = 200
+# Cycles for which the GPU waits while the host queues the work, so that the host's time is not measured. An eager
+# training step can take the host a millisecond.
+_REPLAY_HEAD_START, _EAGER_HEAD_START = 1_000_000, 20_000_000
 
 
 class Pace(NamedTuple):
@@ -26,9 +29,9 @@ BURSTS = Pace(rest_seconds=0.02, settle_seconds=0.0, timed_seconds=0.0, rounds=9
 SUSTAINED = Pace(rest_seconds=0.0, settle_seconds=0.5, timed_seconds=0.4, rounds=3)
 
 
-def _elapsed_ms(work: Callable[[], object], repeats: int = 1) -> float:
+def _elapsed_ms(work: Callable[[], object], repeats: int = 1, head_start: int = _REPLAY_HEAD_START) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(200_000)  # lets the host queue the work first, so that its latency is not timed
+    torch.cuda._sleep(head_start)
     start.record()
     for _ in range(repeats):
         work()
@@ -45,7 +48,8 @@ class Burst:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             call()  # libraries set up each stream on first use, which a capture must not see
-            self.calls = min(max(round(_BURST_MS / _elapsed_ms(call, 2)), fewest_calls), _MOST_CALLS)
+            filling = round(_BURST_MS / _elapsed_ms(call, 2, _EAGER_HEAD_START))
+            self.calls = min(max(filling, fewest_calls), _MOST_CALLS)
             stream.synchronize()
             self._graph.capture_begin()
             try:
