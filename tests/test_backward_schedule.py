@@ -52,8 +52,9 @@ def test_workers_end_together(stand_in, seed):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_tiles_that_fill_the_gpu_stay_whole(stand_in, deterministic):
-    launch = launched(stand_in, 32, 1024, 1024, 16, 16, causal=True, deterministic=deterministic)
+@pytest.mark.parametrize(("batch", "length", "heads"), [(32, 1024, 16), (1, 2**17, 4)])
+def test_tiles_that_fill_the_gpu_stay_whole(stand_in, deterministic, batch, length, heads):
+    launch = launched(stand_in, batch, length, length, heads, heads, causal=True, deterministic=deterministic)
     assert "divided_tiles" not in launch.params
 
 

@@ -96,7 +96,9 @@ class _Work(NamedTuple):
         if streams and not ends:  # in a fixed order, each of the first tiles starts a visit after the one before
             ends = [self.deterministic * (worker // min(section, streams * parts)) for worker in range(self.workers)]
         left = streams * parts
-        slowdown = 1 + _MISS_COST * max(self.overflow(parts, min(section, left)) - 1, 0)
+        # The tiles of a single head catch up with each other at any length, as the first of them misses L2 most.
+        overflow = self.overflow(parts, min(section, left)) / max(self.overflow(self.group, 1), 1)
+        slowdown = 1 + _MISS_COST * max(overflow - 1, 0)
         costs = [slowdown * max(visits / parts, 1) + extra for visits in self.visits]
         while left:
             width = (left - 1) % section + 1
