@@ -54,9 +54,9 @@ def test_lengths(device, dim, deterministic, queries, keys):
 @all_head_dims
 @both_orders
 def test_two_keys(device, dim, deterministic):
-    """One row then has all of dQ and dK, and its delta comes from the rounded output. See docs/training.md."""
+    """One row then has all of dQ, and its delta comes from the rounded output. See docs/training.md."""
     inputs = make_inputs(device, queries=700, keys=2, dim=dim)
-    check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True, score_factor=4)
+    check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True, dq_factor=4)
 
 
 def test_precise_gradients_of_two_keys_meet_the_usual_bound_at_every_seed(device):
