@@ -8,6 +8,13 @@
 
 namespace fa3 {
 
+// What the functions below ask of a variant. Every kernel's traits start from this.
+template <class Config>
+struct ScoreTraits : Config {
+  static constexpr bool kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
+  static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
+};
+
 // A logit is gain * transform(factor * score). The softmax needs a positive gain: it takes the maximum before scaling,
 // and masks with minus infinity. With no transform the factor is only the scale's sign, applied where the mask is.
 struct ScoreScale {

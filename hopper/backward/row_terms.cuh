@@ -14,9 +14,8 @@ namespace fa3 {
 template <class Config, class Params>
 class RowTerms {
  public:
-  struct Traits : Config {
-    static constexpr bool kFp8 = false, kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
-    static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
+  struct Traits : ScoreTraits<Config> {
+    static constexpr bool kFp8 = false;
   };
   static constexpr int kRows = 128, kKeys = 64, kStages = Config::kStages;
 

@@ -3,6 +3,7 @@
 
 #include "hopper/backward/scratch.cuh"
 #include "hopper/mask.cuh"
+#include "hopper/score.cuh"
 
 namespace fa3 {
 
@@ -58,7 +59,7 @@ struct Visit : KeyPlace {
 // Up to head dim 128 the kernel is narrow: each consumer has 64 of a tile's keys, with their dK and dV. Above that
 // those would not fit its registers, so in the wide kernel one consumer has all of dV and the other all of dK.
 template <class Config>
-struct BackwardTraits : Config {
+struct BackwardTraits : ScoreTraits<Config> {
   static constexpr int kQueries = Config::kBlockQueries, kKeys = Config::kTileKeys;
   static constexpr int kPanels = Scratch<Config, int>::kPanels;
 
@@ -66,8 +67,7 @@ struct BackwardTraits : Config {
   // block of 128 queries each has half its rows, and at 64 they take turns at all of it.
   static constexpr bool kAlternates = !Config::kWide && kQueries == 64;
 
-  static constexpr bool kFp8 = false, kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
-  static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
+  static constexpr bool kFp8 = false;
 
   // The producer spills, which costs less than a consumer that does.
   static constexpr int kConsumerRegisters = 240;

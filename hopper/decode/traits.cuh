@@ -7,7 +7,7 @@
 namespace fa3 {
 
 template <class Config>
-struct DecodeTraits : Config {
+struct DecodeTraits : ScoreTraits<Config> {
   using Query = typename Config::Query;
   using KvStorage = typename Config::Storage;
 
@@ -22,8 +22,6 @@ struct DecodeTraits : Config {
 
   // What the pieces that are shared with the forward kernel ask.
   static constexpr bool kFp8 = false, kQuantized = false, kPacked = true, kHasFirstKey = true;
-  static constexpr bool kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
-  static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
   using KeyMask = Mask<Config, false, true, kKeys>;  // a window covers causal and full attention
 
   using KTile = SharedTile<kKeys, round_up(16 * kKeyUnits, 64)>;

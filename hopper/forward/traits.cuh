@@ -24,7 +24,7 @@ struct BlockVisit {
 };
 
 template <class Config>
-struct ForwardTraits : Config {
+struct ForwardTraits : ScoreTraits<Config> {
   using Element = typename Config::Element;    // what the tensor cores multiply
   using KvStorage = typename Config::Storage;  // what global memory holds
   using Output = typename Config::Output;
@@ -35,8 +35,6 @@ struct ForwardTraits : Config {
   static constexpr bool kListed = Config::kRagged || Config::kPaged;  // only the device knows the lengths
   static constexpr bool kHasFirstKey = Config::kWindowed || Config::kSplit;
   static constexpr int kKeys = Config::kBlockKeys;
-  static constexpr bool kHasScoreMod = !is_same_v<typename Config::ScoreMod, void>;
-  static constexpr bool kTransforms = Config::kSoftcap || kHasScoreMod;
   // Where a window's blocks may start: FP8 V and pages come in runs of 16 keys, and a user's mask in whole blocks.
   static constexpr int kKeyAlignment = Config::kMasked ? kKeys : kFp8 ? 32 : Config::kPaged ? 16 : 2;
   // At a window's two edges, a warpgroup multiplies only the half of the block that it sees.

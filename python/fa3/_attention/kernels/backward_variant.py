@@ -115,7 +115,7 @@ def choose_tiling(head_dim: int, value_dim: int, features: Features) -> Backward
     keys = 80 if max(dims) > 192 else 112 if dims[1] <= 128 else 96
     if features.masked:
         keys = 64
-    elif features.softcap or features.score_mod:
+    elif features.transforms:
         keys -= 16
     return BackwardTiling(*dims, 64, keys)
 
@@ -130,13 +130,11 @@ class BackwardVariant:
 
     @property
     def buffers(self) -> Buffers:
-        """The most that fit."""
-        if self.tiling.wide:  # a transform's slopes take the place of the score gradients that dQ would still need
-            trails = not (self.features.softcap or self.features.score_mod)
-            choices = [Buffers(each, 2, stages) for each in (trails, False) for stages in (2, 1)]
-        else:  # with three stages the consumers look ahead, for which larger blocks leave them no registers
+        if not self.tiling.wide:  # with three stages the consumers look ahead, for which larger blocks lack registers
             stages = 3 if 64 < max(self.tiling[:2]) <= 96 else 2
-            choices = [Buffers(True, stages, stages)]
+            return Buffers(True, stages, stages)
+        # The most that fit. A transform's slopes take the place of the score gradients that a trailing dQ would need.
+        choices = (Buffers(trails, 2, stages) for trails in (not self.features.transforms, False) for stages in (2, 1))
         return next(each for each in choices if self.tiling.shared_bytes(each) <= _MOST_SHARED_BYTES)
 
     @functools.cached_property

@@ -32,6 +32,10 @@ class ScoreSwitches:
     softcap: bool = False
     score_mod: Hook | None = None
 
+    @property
+    def transforms(self) -> bool:
+        return self.softcap or self.score_mod is not None
+
 
 class Captured(ctypes.Structure):
     """A tensor that a score_mod reads. Strides count bytes."""

@@ -16,7 +16,7 @@ from ..inputs import Inputs
 from .sequences import Sequences
 
 FIELDS = (("sinks", ctypes.c_void_p), ("v_descale", PerHead), ("v_means", PerHead), ("out_scale", ctypes.c_float))
-RUN_TIME = ("sinks",)  # the decode kernel looks at the pointer, and the backward pass needs only the LSE
+RUN_TIME = ("sinks",)  # the decode kernel and the backward pass look at the pointer, if at all
 
 
 @dataclass(frozen=True)
