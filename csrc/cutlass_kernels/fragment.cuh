@@ -33,6 +33,13 @@ CUTE_DEVICE float exp2_approx(float x) {
   return x;
 }
 
+// Keeps a weight from passing 1 where its LSE was rounded. A NaN stays a NaN.
+template <class Exponents>
+CUTE_DEVICE void limit_to_zero(Exponents& exponents) {
+  CUTE_UNROLL
+  for (int i = 0; i < size(exponents); ++i) asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(exponents.data()[i]));
+}
+
 // The float whose bits make the larger integer. As assembly, or the compiler would keep an integer copy of each input.
 CUTE_DEVICE float larger_bits(float a, float b) {
   asm("{.reg .s32 a, b; mov.b32 a, %0; mov.b32 b, %1; max.s32 a, a, b; mov.b32 %0, a;}" : "+f"(a) : "f"(b));
@@ -56,6 +63,15 @@ CUTE_DEVICE uint32_t pack_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+}
+
+// An accumulator as the operand of the next multiply.
+template <class Element, class Words, class Values>
+CUTE_DEVICE void pack_operand(Words& words, Values const& values) {
+  CUTE_UNROLL
+  for (int i = 0; i < size(words); ++i) {
+    words.data()[i] = pack_pair<Element>(values.data()[2 * i], values.data()[2 * i + 1]);
+  }
 }
 
 template <class Element>

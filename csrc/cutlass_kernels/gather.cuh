@@ -8,7 +8,21 @@ namespace fa3 {
 // Writes zeros, and reads nothing, unless `present`. It takes no cache hint: with one, ptxas 13.0 can emit an illegal
 // instruction.
 CUTE_DEVICE void copy_unit_async(uint32_t to, char const* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+#ifndef PF
+#define PF ""
+#endif
+  asm volatile("cp.async.cg.shared.global" PF " [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+}
+
+// As assembly, or each store would get a branch.
+CUTE_DEVICE void store_streaming_if(bool condition, uint4* to, uint4 value) {
+#ifdef PLAINST
+  if (condition) *to = value;
+  return;
+#endif
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),
+      "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
 CUTE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -25,8 +39,8 @@ constexpr int kRowLanes = Units % MostLanes == 0 ? MostLanes : kRowLanes<Units, 
 template <int Units>
 constexpr int kRowLanes<Units, 1> = 1;
 
-// Rows of a tile, each copied by RowLanes lanes. Its units land Spread apart.
-template <int Rows, int RowLanes, int Spread = 1>
+// Rows of a tile, each copied by RowLanes lanes.
+template <int Rows, int RowLanes>
 struct Gather {
   static constexpr int kPassRows = 32 / RowLanes;
   static_assert(kPassRows <= Rows && Rows <= 32);
@@ -49,7 +63,7 @@ struct Gather {
       int const row = pass * kPassRows;
       CUTE_UNROLL
       for (int step = 0; step < Units; step += RowLanes) {
-        copy_unit_async(to.address(first_row + lane / RowLanes, Spread * first_unit, row, Spread * step),
+        copy_unit_async(to.address(first_row + lane / RowLanes, first_unit, row, step),
                         reinterpret_cast<char const*>(from + 16 * first_unit) + 16 * step,
                         (step + RowLanes < Units ? present : present_at_end) & 1 << pass);
       }

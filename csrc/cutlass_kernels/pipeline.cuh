@@ -8,6 +8,13 @@ namespace fa3 {
 using FullBarrier = cutlass::arch::ClusterTransactionBarrier;
 using EmptyBarrier = cutlass::arch::ClusterBarrier;
 
+// Publishes what a warp has written to shared memory, for wgmma and bulk copies to read.
+CUTE_DEVICE void publish_as_warp(FullBarrier& barrier) {
+  tma_store_fence();
+  __syncwarp();
+  if (elect_one_sync()) barrier.arrive();
+}
+
 template <int Stages>
 struct Cursor {
   uint32_t stage = 0, phase = 0;

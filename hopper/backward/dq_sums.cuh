@@ -74,7 +74,7 @@ struct DqSender {
 
   CUTE_DEVICE void send(Visit const& visit, uint32_t nth, uint32_t before) const {
     uint32_t& tiles_past = sums().stats(visit.block).tiles_past;
-    uint32_t const through = uint32_t(visit.key) / Traits::kKeys + 1;
+    uint32_t const through = tiles_through<Traits>(params, visit);
     bool const stores = before == 0 && !params.starts_cleared;
     if (before > 0) {
       while (load_acquire(tiles_past) < (Traits::kDeterministic ? before : 1)) continue;
@@ -103,6 +103,13 @@ struct DqSender {
       shared.dq_ring.empty[at.stage].arrive();
     }
     if (Traits::kDeterministic || stores) {
+#ifdef RELAXED
+      if (!stores) {
+        asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+        asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(&tiles_past), "r"(through) : "memory");
+        return;
+      }
+#endif
       asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
       asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(&tiles_past), "r"(through) : "memory");
     }

@@ -7,14 +7,6 @@
 
 namespace fa3 {
 
-template <int Threads, class Gradient, class Lengths>
-CUTE_DEVICE void clear_outside_sequences(Gradient const& to, Lengths const& lengths, uint32_t heads) {
-  for_unused_tokens(lengths, blockIdx.x, gridDim.x, [&](int token) {
-    for (int head = threadIdx.x / 32; head < heads; head += Threads / 32)
-      clear_gradient(to, 0, head, {token, 1}, lane_index(), 32);
-  });
-}
-
 // One block of queries. The sums of one that no tile visited were never written.
 template <class Config, class Params>
 CUTE_DEVICE void finish_queries(Params const& params, uint32_t index) {
@@ -88,11 +80,7 @@ CUTE_DEVICE void finish_keys(Params const& params, uint32_t index) {
 template <class Config, class Params>
 CUTE_DEVICE void finish_backward(Params const& params) {
   wait_for_previous_kernel();
-  if constexpr (Config::kRagged) {
-    clear_outside_sequences<Config::kThreads>(params.dq, params.q_lengths, params.heads);
-    clear_outside_sequences<Config::kThreads>(params.dk, params.k_lengths, params.kv_heads);
-    clear_outside_sequences<Config::kThreads>(params.dv, params.k_lengths, params.kv_heads);
-  }
+  if constexpr (Config::kRagged) clear_outside_sequences<Config::kThreads>(params);
   uint32_t const index = gridDim.x - 1 - blockIdx.x, blocks = params.heads * params.query_blocks;
   if (index < blocks) return finish_queries<Config>(params, index);
   finish_keys<Config>(params, ((index - blocks) * Config::kThreads + threadIdx.x) / 128);

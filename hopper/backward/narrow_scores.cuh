@@ -61,7 +61,7 @@ struct ScoreGradients {
     fence_registers(scores);
   }
 
-  CUTE_DEVICE void pack_weights() { pack(weights, scores); }
+  CUTE_DEVICE void pack_weights() { pack_operand<typename Traits::Element>(weights, scores); }
 
   CUTE_DEVICE void load_deltas(Stats const& stats) {
     if (!Traits::kTransforms) delta.load(stats.delta);
@@ -78,18 +78,10 @@ struct ScoreGradients {
                  : Traits::kHasScoreMod && weight == 0.f ? 0.f
                                                          : weight * gradient;
     }
-    pack(gradients, dweights);
+    pack_operand<typename Traits::Element>(gradients, dweights);
   }
 
  private:
-  template <class Words>
-  static CUTE_DEVICE void pack(Words& words, Block const& values) {
-    CUTE_UNROLL
-    for (int i = 0; i < size(words); ++i) {
-      words.data()[i] = pack_pair<typename Traits::Element>(values.data()[2 * i], values.data()[2 * i + 1]);
-    }
-  }
-
   static CUTE_DEVICE int query_of(Visit const& visit, int c) {
     return visit.query + threadIdx.x % 4 * 2 + c / 2 * 8 + c % 2;
   }

@@ -7,6 +7,14 @@
 
 namespace fa3 {
 
+// Whether a stream runs the other way round: its last keys first, and each tile from its first queries to its last.
+// Under a causal mask a tile then starts behind the one whose dQ it follows, and need not wait for it to get ahead.
+template <class Traits, class Params>
+CUTE_DEVICE bool is_mirrored(Params const& params, int batch, int kv_head) {
+  return Traits::kDeterministic && !Traits::kRagged && !Traits::kMasked &&
+         batch * params.kv_heads + kv_head < params.mirrored_streams;
+}
+
 // Tiles are claimed in order, so one that waits for an earlier one never waits in vain. A strand is one part of all the
 // tiles of a stream. A phase's strands go in sections, the odd one first. Within a section the first keys go first, as
 // under a causal mask they cost most.
@@ -25,6 +33,7 @@ CUTE_DEVICE bool claim_tile(Params const& params, KeyPlace& place) {
     uint32_t const within = index - (end - width) * params.key_tiles, strand = end - width + within % width;
     uint32_t const stream = phase.first_stream + strand / phase.parts;
     SequenceTile tile{int(stream / params.kv_heads), int(within / width), {}, true};
+    if (is_mirrored<Traits>(params, 0, stream)) tile.tile = params.key_tiles - 1 - tile.tile;
     uint32_t const part = strand % phase.parts,
                    divided = (stream - params.first_divided) * params.key_tiles + tile.tile;
     place.part = {uint16_t(part), uint16_t(phase.parts),
@@ -49,6 +58,13 @@ CUTE_DEVICE uint32_t mask_summary(Params const& params, int batch, RowPlace firs
   return UserMask<Traits::kKeys, decltype(params.mask)>{params.mask}.summary(batch, first, last, key);
 }
 
+// How many tiles there are up to this visit's own, in the stream's order.
+template <class Traits, class Params>
+CUTE_DEVICE uint32_t tiles_through(Params const& params, Visit const& visit) {
+  uint32_t const tile = uint32_t(visit.key) / Traits::kKeys;
+  return is_mirrored<Traits>(params, visit.batch, visit.kv_head) ? params.key_tiles - tile : tile + 1;
+}
+
 // How many tiles there are up to the last one that visits this block before `visit` does; 0 if none does.
 template <class Traits, class Params>
 CUTE_DEVICE uint32_t tiles_before(Params const& params, Visit const& visit) {
@@ -56,7 +72,10 @@ CUTE_DEVICE uint32_t tiles_before(Params const& params, Visit const& visit) {
     BlockRange const range = range_of_tile<Traits>(params, visit.sequence, (tiles - 1) * Traits::kKeys);
     return tiles > 0 && visit.query < range.first_key + range.blocks * Traits::kQueries;
   };
-  int tiles = uint32_t(visit.key) / Traits::kKeys;
+  int tiles = tiles_through<Traits>(params, visit) - 1;
+  if (is_mirrored<Traits>(params, visit.batch, visit.kv_head)) {
+    return range_of_tile<Traits>(params, visit.sequence, visit.key + Traits::kKeys).first_key <= visit.query ? tiles : 0;
+  }
   if constexpr (Traits::kMasked) {  // each lane looks at one tile
     for (; reaches(tiles); tiles -= 32) {
       int const own = tiles - lane_index();
@@ -82,6 +101,7 @@ class VisitOrder {
     uint32_t const skipped = (begin + rounding) / count;
     first = skipped * count + place.part.index;
     left = place.sequence.queries == 0 ? 0 : (end + rounding) / count - skipped;
+    if (mirrored()) first += (left - 1) * count;
     look_ahead();
   }
 
@@ -104,7 +124,10 @@ class VisitOrder {
   }
 
  private:
+  CUTE_DEVICE bool mirrored() const { return is_mirrored<Traits>(params, place.batch, place.kv_head); }
+
   CUTE_DEVICE RowPlace row_of(uint32_t nth) const {
+    if (mirrored()) nth = -nth;
     RowPlace const block = place_of<true>(params.packing, place.kv_head * params.group, first + nth * place.part.count);
     return {block.token * Traits::kQueries, block.head};
   }

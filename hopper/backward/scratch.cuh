@@ -26,13 +26,6 @@ struct alignas(16) QueryStats {
   }
 };
 
-// For coarse blocks. No weight is above 1, and a NaN stays a NaN.
-template <class Exponents>
-CUTE_DEVICE void limit_to_zero(Exponents& exponents) {
-  CUTE_UNROLL
-  for (int i = 0; i < size(exponents); ++i) asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(exponents.data()[i]));
-}
-
 struct BackwardCounters {
   uint32_t claimed, offsets_fall;
 };

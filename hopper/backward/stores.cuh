@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/cutlass_kernels/fragment.cuh"
-#include "csrc/cutlass_kernels/rows.cuh"
+#include "hopper/sequence.cuh"
 
 namespace fa3 {
 
@@ -52,6 +52,19 @@ CUTE_DEVICE void clear_gradient(Gradient const& to, int batch, int head, Span to
   for (uint32_t at = thread; at < tokens.length * units; at += threads) {
     reinterpret_cast<uint4*>(row_address(to.rows, batch, tokens.start + at / units, head))[at % units] = {};
   }
+}
+
+// The gradients of a ragged batch's tokens that are in no sequence. The whole grid takes part.
+template <int Threads, class Params>
+CUTE_DEVICE void clear_outside_sequences(Params const& params) {
+  auto clear = [](auto const& to, auto const& lengths, uint32_t heads) {
+    for_unused_tokens(lengths, blockIdx.x, gridDim.x, [&](int token) {
+      for (int head = threadIdx.x / 32; head < heads; head += Threads / 32)
+        clear_gradient(to, 0, head, {token, 1}, lane_index(), 32);
+    });
+  };
+  clear(params.dq, params.q_lengths, params.heads);
+  clear(params.dk, params.k_lengths, params.kv_heads), clear(params.dv, params.k_lengths, params.kv_heads);
 }
 
 }  // namespace fa3

@@ -11,13 +11,6 @@ CUTE_DEVICE void arrive_as_warp(EmptyBarrier& barrier) {
   if (elect_one_sync()) barrier.arrive();
 }
 
-// Publishes what a warp has written to shared memory, for wgmma and bulk copies to read.
-CUTE_DEVICE void publish_as_warp(FullBarrier& barrier) {
-  tma_store_fence();
-  __syncwarp();
-  if (elect_one_sync()) barrier.arrive();
-}
-
 // Loads a sequence's tokens of one head, from `first` on.
 template <class Element, int Rows, bool Ragged, class Tile>
 CUTE_DEVICE void load_tokens(TensorMap const& map, int batch, RowPlace first, Span sequence, Tile& to,

@@ -28,7 +28,7 @@ CUTE_DEVICE void finish_tile(Params const& params, WorkTile const& tile, typenam
   constexpr int row_quads = Traits::kValueDim / 4;
   auto const workspace = workspace_of(params);
   int const rows = rows_in<Traits>(tile, params);
-  if (tile.split.parts > 1 && threadIdx.x == 0) workspace.describe(tile, rows);
+  if (!Traits::kInvariant && tile.split.parts > 1 && threadIdx.x == 0) workspace.describe(tile, rows);
   for (uint32_t at = threadIdx.x; at < rows * row_quads; at += Traits::kThreads) {
     int const row = at / row_quads, quad = at % row_quads;
     MergedQuad const merged = merge_warps<Traits>(shared, row, quad);

@@ -3,9 +3,13 @@
 // Every worker derives that from the lengths, so nothing is planned ahead and there is no counter. A team's members
 // take neighbouring KV heads of the same keys, which lie together in memory. With clusters, a team is one worker, and a
 // cluster's stretches make up one tile.
+//
+// For batch invariance a tile has fixed parts, which follow from its own length alone. A team takes those that start in
+// its stretch. Each has a slot, and all are merged in one way, whether by their one worker or by the kernel after.
 #pragma once
 
 #include "hopper/decode/traits.cuh"
+#include "hopper/split/combine.cuh"
 
 namespace fa3 {
 
@@ -71,6 +75,12 @@ class DecodeSchedule {
   CUTE_DEVICE uint32_t member_heads() const { return params.streams >> params.team_bits; }
   CUTE_DEVICE uint64_t begin() const { return team * quota; }
 
+  // Short parts fill the GPU with a single request, and long ones cost a full GPU less.
+  CUTE_DEVICE int part_blocks(BlockRange range) const {
+    int const fewest_keys = range.blocks * Traits::kKeys <= 2048 ? Traits::kShortestPart : 2 * Traits::kShortestPart;
+    return ::max(ceil_div(uint32_t(range.blocks), params.most_parts), uint32_t(fewest_keys / Traits::kKeys));
+  }
+
   CUTE_DEVICE Request request(int batch) const {
     Sequence const sequence = Sequence::of<Traits>(params, batch);
     auto const mask = Traits::KeyMask::of(sequence, params);
@@ -79,7 +89,7 @@ class DecodeSchedule {
     uint32_t const tile_cost =
         Traits::in_clusters(params)
             ? ::max(ceil_div(range.blocks, params.cluster_size), Traits::kWarps) * params.cluster_size
-            : range.blocks + kTileCost;
+            : range.blocks + kTileCost * (Traits::kInvariant ? ceil_div(range.blocks, part_blocks(range)) : 1);
     return {sequence, range, ceil_div(rows, uint32_t(Traits::kRows)) * member_heads(), tile_cost};
   }
 
@@ -97,7 +107,11 @@ class DecodeSchedule {
       tile.kv_head = (index - row_tile * member_heads() << params.team_bits) + member;
       tile.head = tile.kv_head * params.packing.heads;
       tile.row = row_tile * Traits::kRows;
-      visit_own_part(tile, whole.range, at, visit);
+      if constexpr (Traits::kInvariant) {
+        visit_fixed_parts(tile, whole.range, at, visit);
+      } else {
+        visit_own_part(tile, whole.range, at, visit);
+      }
     }
     return at;
   }
@@ -117,11 +131,37 @@ class DecodeSchedule {
     first = ::min(first, end);
     tile.first_key = range.first_key + first * Traits::kKeys;
     tile.blocks = end - first;
-    visit(tile, [&] {
-      uint32_t const first_team = at / quota, last_team = (at + last_cut) / quota;
-      tile.split = {int(team - first_team), int(last_team - first_team + 1), starting_slot(first_team),
-                    continuing_slot(first_team)};
-    });
+    visit(tile, [&] { tile.split = between(at / quota, (at + last_cut) / quota); });
+  }
+
+  // A team's slots serve one tile after another, as only the last that it starts can reach other teams.
+  template <class Visit>
+  CUTE_DEVICE void visit_fixed_parts(WorkTile& tile, BlockRange range, uint64_t at, Visit visit) const {
+    uint32_t const blocks = part_blocks(range), cost = blocks + kTileCost, parts = ceil_div(uint32_t(range.blocks), blocks);
+    uint32_t const first_team = at / quota, last_team = (at + (parts - 1) * cost) / quota;
+    if (team > last_team) return;
+    int const first_slot = continuing_slot(first_team) * params.most_parts;
+    uint32_t part = ceil_div(uint32_t(::max(begin(), at) - at), cost);
+    for (; part < parts && at + part * cost < begin() + quota; ++part) {
+      tile.first_key = range.first_key + part * blocks * Traits::kKeys;
+      tile.blocks = ::min(blocks, range.blocks - part * blocks);
+      tile.split = {int(part), int(parts), first_slot, first_slot};
+      visit(tile, [] {});
+    }
+    if (parts == 1) return;
+    tile.split = between(first_team, last_team);
+    PartRecord record = record_of(tile, rows_in<Traits>(tile, params));
+    record.fixed_parts = parts, record.first_fixed_slot = first_slot;
+    if (first_team == last_team) {
+      merge_share<Traits>(params, record);
+    } else if (threadIdx.x == 0) {
+      workspace_of(params).record(tile.split.slot()) = record;
+    }
+  }
+
+  CUTE_DEVICE Split between(uint32_t first_team, uint32_t last_team) const {
+    return {int(team - first_team), int(last_team - first_team + 1), starting_slot(first_team),
+            continuing_slot(first_team)};
   }
 
   Params const& params;

@@ -26,7 +26,7 @@ struct ScoreGemm {
     }
   }
 
-  CUTE_DEVICE void wait_for_keys() const { shared.k_ring.wait(k_at); }
+  CUTE_DEVICE void wait_for_keys() const { shared.k_ring.wait(k_at); if (Traits::kAsyncGather) tma_store_fence(); }
 
   template <int FirstKey = 0, class Scores>
   CUTE_DEVICE void issue(Scores& scores) {
@@ -49,6 +49,10 @@ struct ScoreGemm {
   CUTE_DEVICE void finish(Scores& scores) {
     warpgroup_wait<IssuedSince>();
     fence_registers(scores);
+    release_keys();
+  }
+
+  CUTE_DEVICE void release_keys() {
     seat.release_in_cluster(shared.k_ring.empty[k_at.stage]);
     k_at.advance();
   }
@@ -75,7 +79,7 @@ struct ValueGemm {
   Seat seat;
   typename Traits::BlockRing::Position at;
 
-  CUTE_DEVICE void wait_for_values() const { shared.v_ring.wait(at); }
+  CUTE_DEVICE void wait_for_values() const { shared.v_ring.wait(at); if (Traits::kAsyncGather) tma_store_fence(); }
 
   template <Part Keys>
   CUTE_DEVICE void issue(Operand<Traits::kValueSteps>& weights, typename Traits::Values& values, bool keep) {
@@ -96,6 +100,10 @@ struct ValueGemm {
   CUTE_DEVICE void finish(typename Traits::Values& values) {
     warpgroup_wait<0>();
     fence_registers(values);
+    release_values();
+  }
+
+  CUTE_DEVICE void release_values() {
     seat.release_in_cluster(shared.v_ring.empty[at.stage]);
     at.advance();
   }

@@ -10,12 +10,15 @@ template <class Traits, class Params>
 CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Shared& shared) {
   RowsIo<Traits, Params> const io{params};
   if (threadIdx.x == 0) {
-    shared.work_ring.init(Traits::kConsumerWarps + Producer<Traits, Params>::kLoaders);
+    shared.work_ring.init(Traits::kConsumerWarps + Producer<Traits, Params>::kFollowers);
     for (auto& ring : shared.q_ring) ring.init(4, io.q_writers());
     if (Traits::kMasked) shared.run_ring.init(Traits::kKeyWarps + Traits::kValueWarps);
     if (Traits::kQueued) shared.blocks_loaded = 0;
-    shared.k_ring.init(Traits::kGroups * params.cluster_size, Traits::kKeyWarps);
-    shared.v_ring.init(Traits::kGroups * params.cluster_size, Traits::kValueWarps);
+    shared.k_ring.init(Traits::kGroups * params.cluster_size, Traits::kWidens ? Traits::kBlockConverters : Traits::kKeyWarps);
+    shared.v_ring.init(Traits::kGroups * params.cluster_size, Traits::kConverts ? Traits::kBlockConverters : Traits::kValueWarps);
+    for (int stage = 0; Traits::kConverts && stage < Traits::kStages; ++stage) {
+      shared.k_landed[stage].init(1), shared.v_landed[stage].init(1);
+    }
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     if (io.in_boxes()) params.q.prefetch();

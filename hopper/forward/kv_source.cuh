@@ -22,9 +22,9 @@ struct KvSource {
   }
 
   template <class Acquire>
-  CUTE_DEVICE void load_v(int key, typename Traits::VTile& to, Acquire acquire) const {
+  CUTE_DEVICE void load_v(int key, typename Traits::LandedV& to, Acquire acquire) const {
     FullBarrier& full = acquire();
-    if constexpr (Traits::kFp8) {
+    if constexpr (Traits::kFp8 && !Traits::kTransposesV) {
       load<Traits::kValueDim>(params.v, keys_as_columns(key), to, full);
     } else {
       load<Traits::kKeys>(params.v, keys_as_rows(key), to, full);
@@ -52,6 +52,7 @@ struct KvSource {
 
   template <int Rows, class Origin, class Tile>
   CUTE_DEVICE void load(TensorMap const& map, Origin from, Tile& to, FullBarrier& full) const {
+    if (Traits::kWarpsLoad && !elect_one_sync()) return;
     // Later tiles read these keys again, so L2 should keep them; but a window soon moves past them for good.
     CacheHint const hint = Traits::kWindowed ? CacheHint::EVICT_NORMAL : CacheHint::EVICT_LAST;
     load_tile<Storage, Rows>(map, from, to, full, hint, params.cluster_size);

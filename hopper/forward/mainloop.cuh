@@ -28,6 +28,25 @@ class Consumer {
   CUTE_DEVICE void run() {
     turns.start();
     if (!open_tile()) return;
+    if constexpr (Traits::kRests) {
+      // The very first block of all takes no turn.
+      for (bool takes_turn = false; block >= 0; takes_turn = true) {
+        if (takes_turn) turns.take(), turns.pass();
+        has_rows() ? work() : rest();
+      }
+    } else {
+      work();
+    }
+  }
+
+ private:
+  using RowSoftmax = typename Traits::RowSoftmax;
+  using WorkPosition = typename Traits::WorkRing::Position;
+  using Scores = Accumulator<Traits::kKeys>;
+  static constexpr int kHalfKeys = Traits::kKeys / 2;
+
+  // From the open tile on, for as long as tiles have rows for this warpgroup.
+  CUTE_DEVICE void work() {
     very_first_step();
     while (true) {
       output.start(block + 1);
@@ -38,18 +57,34 @@ class Consumer {
       WorkPosition const done_at = work_at;
       RowSoftmax done = softmax;
       work_at.advance();
-      if (!open_tile()) return very_last_step(done_at, done);
+      if (!open_tile() || !has_rows()) return very_last_step(done_at, done);
       first_step_fitted<Traits::kNarrowKeys>(done);
       close_tile(done_at, done);
       score_gemm.release_queries_if_done(false, block == 0);
     }
   }
 
- private:
-  using RowSoftmax = typename Traits::RowSoftmax;
-  using WorkPosition = typename Traits::WorkRing::Position;
-  using Scores = Accumulator<Traits::kKeys>;
-  static constexpr int kHalfKeys = Traits::kKeys / 2;
+  // Passes on the open tile's turns and buffers.
+  CUTE_DEVICE void rest() {
+    shared.q_ring[turns.group].wait(score_gemm.q_at);
+    score_gemm.release_queries_if_done(true, true);
+    CUTE_NO_UNROLL
+    while (true) {
+      score_gemm.wait_for_keys();
+      score_gemm.release_keys();
+      value_gemm.wait_for_values();
+      value_gemm.release_values();
+      if (block-- == 0) break;
+      turns.take(), turns.pass();
+    }
+    release_tile(work_at);
+    work_at.advance();
+    open_tile();
+  }
+
+  CUTE_DEVICE bool has_rows() const {
+    return !Traits::kRests || any_lane(rows_in<Traits>(tile(), epilogue.params) > turns.group * Traits::kGroupRows);
+  }
 
   // The usual steps make a tight loop. The first unusual one leaves it, and is the last of the run.
   CUTE_DEVICE void run_steps(int last_block) {
@@ -135,6 +170,7 @@ class Consumer {
 
   CUTE_DEVICE void very_first_step() {
     Scores scores;
+    if (Traits::kRests) has_output = false, weighted = Part::kWhole;
     score_gemm.open_queries();
     wait_for_keys();
     score_gemm.issue(scores);
@@ -217,6 +253,10 @@ class Consumer {
   CUTE_DEVICE void close_tile(WorkPosition at, RowSoftmax const& done) {
     output.gather();
     epilogue.store(shared.work[at.stage], output.values, done);
+    release_tile(at);
+  }
+
+  CUTE_DEVICE void release_tile(WorkPosition at) {
     __syncwarp();
     if (elect_one_sync()) shared.work_ring.empty[at.stage].arrive();
     __syncwarp();  // lets ptxas prove the main loop convergent, and keep its addresses in uniform registers

@@ -1,6 +1,6 @@
 // Blocks of K and V from a paged cache.
 //
-// Pages that hold whole boxes come through TMA. Small pages, FP8 and the blocks at a request's ends are gathered, with
+// Pages that hold whole boxes come through TMA. Small pages and the blocks at a request's ends are gathered, with
 // zeros for the keys that no query sees: their slots may hold NaN. Warps take turns at a gathered block's slabs of 32
 // keys.
 #pragma once
@@ -8,7 +8,6 @@
 #include "csrc/cutlass_kernels/gather.cuh"
 #include "csrc/cutlass_kernels/pages.cuh"
 #include "csrc/cutlass_kernels/tma.cuh"
-#include "csrc/cutlass_kernels/widen.cuh"
 #include "hopper/schedule/scheduler.cuh"
 
 namespace fa3 {
@@ -21,17 +20,15 @@ struct PagedSource {
 
   // `acquire` waits for the stage, and gives its barrier. The table is read before that.
   template <class Acquire>
-  CUTE_DEVICE void load_k(int key, typename Traits::KTile& to, Acquire acquire) const {
+  CUTE_DEVICE void load_k(int key, typename Traits::LandedK& to, Acquire acquire) const {
     if (comes_in_boxes(key)) return load_boxes(params.k, key, to, acquire);
-    gather<typename Traits::Element, Traits::kHeadDim, Traits::kKeyWarps>(params.k_rows, params.k_units, key, to,
-                                                                          acquire);
+    gather<Traits::kHeadDim, Traits::kKeyWarps, Traits::kWidens>(params.k_rows, params.k_units, key, to, acquire);
   }
 
   template <class Acquire>
-  CUTE_DEVICE void load_v(int key, typename Traits::VTile& to, Acquire acquire) const {
+  CUTE_DEVICE void load_v(int key, typename Traits::LandedV& to, Acquire acquire) const {
     if (comes_in_boxes(key)) return load_boxes(params.v, key, to, acquire);
-    gather<typename Traits::Weight, Traits::kValueDim, Traits::kValueWarps>(params.v_rows, params.v_units, key, to,
-                                                                            acquire);
+    gather<Traits::kValueDim, Traits::kValueWarps, Traits::kConverts>(params.v_rows, params.v_units, key, to, acquire);
   }
 
  private:
@@ -48,33 +45,63 @@ struct PagedSource {
   // A page outside the cache loads as zeros.
   template <class Tile, class Acquire>
   CUTE_DEVICE void load_boxes(TensorMap const& map, int key, Tile& to, Acquire acquire) const {
-    int const own_key = key + ::min(lane_index() * params.box_keys, Traits::kKeys - 1);
-    int const own_page = *page_entry(params.pages, tile.batch, own_key);
-    int const own_slot = slot_in_page(params.pages, own_key), head = warp_uniform(tile.kv_head);
+    constexpr int panel_channels = Tile::kPanelBytes / sizeof(Storage);
+    Boxes const boxes = find_boxes(key);
+    int const head = warp_uniform(tile.kv_head);
+#ifndef AHEAD
+#define AHEAD 2
+#endif
+    // With few rows no other tile has brought these keys to L2, and a stage is free too late to wait for memory.
+    int const later = key - AHEAD * Traits::kKeys;
+    if (AHEAD && Traits::kConverts && !Traits::kMasked && any_lane(has_few_rows() && later >= tile.first_key && is_seen(later))) {
+      for_each_box<Tile>(find_boxes(later), [&](int, int panel, int slot, int page) {
+        SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel_channels * panel, slot, head, page);
+      });
+    }
     FullBarrier& full = acquire();
     if (elect_one_sync()) full.arrive_and_expect_tx(sizeof(Tile));
+    for_each_box<Tile>(boxes, [&](int row, int panel, int slot, int page) {
+      SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(CacheHint::EVICT_NORMAL),
+                             to.panel(panel, row), panel_channels * panel, slot, head, page);
+    });
+  }
+
+  CUTE_DEVICE bool has_few_rows() const { return tile.sequence.queries * params.packing.heads <= Traits::kRows; }
+
+  // Lane n has the place of a block's n-th box.
+  struct Boxes {
+    int page, slot;
+  };
+
+  CUTE_DEVICE Boxes find_boxes(int key) const {
+    int const own_key = key + ::min(lane_index() * params.box_keys, Traits::kKeys - 1);
+    return {*page_entry(params.pages, tile.batch, own_key), int(slot_in_page(params.pages, own_key))};
+  }
+
+  // One lane calls copy(row, panel, slot, page).
+  template <class Tile, class Copy>
+  CUTE_DEVICE void for_each_box(Boxes boxes, Copy copy) const {
     CUTE_NO_UNROLL
     for (int box = 0, row = 0; row < Traits::kKeys; ++box, row += params.box_keys) {
-      int const page = __shfl_sync(kAllLanes, own_page, box), slot = __shfl_sync(kAllLanes, own_slot, box);
+      int const page = __shfl_sync(kAllLanes, boxes.page, box), slot = __shfl_sync(kAllLanes, boxes.slot, box);
       if (!elect_one_sync()) continue;
       CUTE_UNROLL
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(CacheHint::EVICT_NORMAL),
-                               to.panel(panel, row), 64 * panel, slot, head, page);
-      }
+      for (int panel = 0; panel < Tile::kPanels; ++panel) copy(row, panel, slot, page);
     }
   }
 
-  template <class Element, int Channels, int Warps, class Cache, class Tile, class Acquire>
+  template <int Channels, int Warps, bool ForConverters, class Cache, class Tile, class Acquire>
   CUTE_DEVICE void gather(Cache const& cache, int units, int key, Tile& to, Acquire acquire) const {
-    constexpr int spread = sizeof(Element) / sizeof(Storage), all_units = Channels * sizeof(Storage) / 16;
-    constexpr int row_lanes = kRowLanes<all_units, 8 / spread>, slabs = Traits::kKeys / 32;
-    Gather<32, row_lanes, spread> const rows{lane_index()};
+    constexpr int all_units = Channels * sizeof(Storage) / 16, slabs = Traits::kKeys / 32;
+    Gather<32, kRowLanes<all_units>> const rows{lane_index()};
     auto own_key = [&](int slab) { return key + 32 * slab + rows.own_row(); };
     auto page_of = [&](int slab) {
       return is_seen(own_key(slab)) ? *page_entry(params.pages, tile.batch, own_key(slab)) : -1;
     };
     int page = page_of(member);
+#ifndef NOTABLE
+    if (Traits::kGathered) prefetch_table(key - Traits::kKeys);
+#endif
     FullBarrier& full = acquire();
     CUTE_NO_UNROLL
     for (int slab = member; slab < slabs; slab += Warps) {
@@ -83,38 +110,22 @@ struct PagedSource {
       rows.template copy<all_units>(address, units, to, 32 * slab);
       if (slabs <= Warps) break;
     }
-    commit_copies();
-    wait_for_copies<0>();
-    if constexpr (Traits::kWidens) {
-      CUTE_NO_UNROLL
-      for (int slab = member; slab < slabs; slab += Warps) widen<Element, all_units, row_lanes>(to, 32 * slab);
+    if constexpr (ForConverters || Traits::kAsyncGather) {  // they read through the same proxy, so this warp need not wait
+      cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&full));
+      __syncwarp();
+      if (elect_one_sync()) full.arrive();
+    } else {
+      commit_copies();
+      wait_for_copies<0>();
+      publish_as_warp(full);
     }
-    tma_store_fence();  // wgmma reads through the copy engine's proxy
-    __syncwarp();
-    if (elect_one_sync()) full.arrive();
   }
 
-  // Converts FP8 to 16 bits in place. For that, each lane's gather left 16 free bytes after every 16 that it copied.
-  template <class Element, int Units, int RowLanes, class Tile>
-  static CUTE_DEVICE void widen(Tile& tile, int first_row) {
-    constexpr int steps = Units / RowLanes;
-    int const lane = lane_index();
-    auto at = [&](int nth, int half) -> uint4& {
-      uint32_t const address = tile.address(first_row + lane / RowLanes, 2 * (lane % RowLanes),
-                                            nth / steps * 32 / RowLanes, nth % steps * 2 * RowLanes + half);
-      return *static_cast<uint4*>(__cvta_shared_to_generic(address));
-    };
-    auto wide = [](uint32_t low, uint32_t high) {
-      uint2 const first = widen_word<Element, Storage>(low), second = widen_word<Element, Storage>(high);
-      return uint4{first.x, first.y, second.x, second.y};
-    };
-    uint4 next = at(0, 0);
-    CUTE_UNROLL
-    for (int nth = 0; nth < Units; ++nth) {
-      uint4 const narrow = next;
-      if (nth + 1 < Units) next = at(nth + 1, 0);
-      at(nth, 0) = wide(narrow.x, narrow.y);
-      at(nth, 1) = wide(narrow.z, narrow.w);
+  // Brings the next block's entries to L1. A warp would otherwise wait for those, and then again for the keys.
+  CUTE_DEVICE void prefetch_table(int key) const {
+    int const own_key = key + lane_index() * (Traits::kKeys / 32);
+    if (own_key >= 0 && own_key < tile.sequence.keys) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(page_entry(params.pages, tile.batch, own_key)));
     }
   }
 };

@@ -1,7 +1,8 @@
-// The producer warps. Each warp has one job, so a full ring holds up no other: publishing tiles, or loading their
-// Q, K or V.
+// The producer warps. Each warp has one job, so a full ring holds up no other: publishing tiles, loading their
+// Q, K or V, or converting those.
 #pragma once
 
+#include "hopper/forward/converter.cuh"
 #include "hopper/forward/kv_source.cuh"
 #include "hopper/forward/paged_source.cuh"
 #include "hopper/forward/publisher.cuh"
@@ -11,7 +12,7 @@ namespace fa3 {
 
 template <class Traits, class Params>
 struct Producer {
-  static constexpr int kLoaders = 1 + Traits::kKeyWarps + Traits::kValueWarps;
+  static constexpr int kFollowers = 1 + Traits::kKeyWarps + Traits::kValueWarps + Traits::kConverterWarps;
 
   Params const& params;
   typename Traits::Shared& shared;
@@ -21,7 +22,9 @@ struct Producer {
       Publisher<Traits, Params>(params, shared).run();
     } else if (warp == 1) {
       if (Traits::kPacked || elect_one_sync()) run_q_loader();
-    } else if (Traits::kPaged || elect_one_sync()) {
+    } else if (Traits::kConverterWarps > 0 && warp >= 4) {
+      if constexpr (Traits::kConverterWarps > 0) run_converter(warp - 4);
+    } else if (Traits::kWarpsLoad || elect_one_sync()) {
       int const key_member = warp - 2 - Traits::kValueWarps;
       key_member >= 0 ? run_k_loader(Traits::kKeyWarps > 1 ? key_member : 0)
                       : run_v_loader(Traits::kValueWarps > 1 ? warp - 2 : 0);
@@ -29,6 +32,8 @@ struct Producer {
   }
 
  private:
+  using Position = typename Traits::BlockRing::Position;
+
   CUTE_DEVICE auto source(WorkTile const& tile, int member) const {
     if constexpr (Traits::kPaged) {
       return PagedSource<Traits, Params>{params, tile, member};
@@ -50,22 +55,58 @@ struct Producer {
     });
   }
 
+  // Where there are no warps to spare, a loader converts what it has loaded. To transpose, this one takes half of V.
   CUTE_DEVICE void run_k_loader(int member) {
+    constexpr bool helps_with_v = Traits::kLoadersConvert && !Traits::kWidens;
     uint32_t loaded = 0;
-    load_blocks(shared.k_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, auto acquire) {
-      source(tile, member).load_k(visit.key(), shared.k[stage], [&]() -> FullBarrier& {
-        FullBarrier& full = acquire();
-        if constexpr (Traits::kMasked) shared.visits[stage] = visit;
-        return full;
+    auto help_with_v = [&] {
+      if constexpr (helps_with_v) {
+        if (loaded > 0) converter(1).convert_values(Position::after(loaded - 1));
+      }
+    };
+    Position const end = load_blocks([&](WorkTile const& tile, BlockVisit visit, Position at) {
+      auto& to = reinterpret_cast<typename Traits::LandedK&>(shared.k[at.stage]);
+      source(tile, member).load_k(visit.key(), to, [&]() -> FullBarrier& {
+        FullBarrier& full = shared.k_ring.acquire(at);
+        if constexpr (Traits::kMasked) shared.visits[at.stage] = visit;
+        return Traits::kWidens ? shared.k_landed[at.stage] : full;
       });
-      if constexpr (Traits::kQueued) shared.blocks_loaded = ++loaded;
+      if constexpr (Traits::kQueued) shared.blocks_loaded = loaded + 1;
+      if constexpr (Traits::kLoadersConvert && Traits::kWidens) converter(0).convert_keys(at);
+      help_with_v();
+      ++loaded;
     });
+    help_with_v();
+    shared.k_ring.drain(end);
   }
 
   CUTE_DEVICE void run_v_loader(int member) {
-    load_blocks(shared.v_ring, [&](WorkTile const& tile, BlockVisit visit, int stage, auto acquire) {
-      source(tile, member).load_v(visit.key(), shared.v[stage], acquire);
+    shared.v_ring.drain(load_blocks([&](WorkTile const& tile, BlockVisit visit, Position at) {
+      auto& to = reinterpret_cast<typename Traits::LandedV&>(shared.v[at.stage]);
+      source(tile, member).load_v(visit.key(), to, [&]() -> FullBarrier& {
+        FullBarrier& full = shared.v_ring.acquire(at);
+        return Traits::kConverts ? shared.v_landed[at.stage] : full;
+      });
+      if constexpr (Traits::kLoadersConvert) converter(0).convert_values(at);
+    }));
+  }
+
+  // Where K is converted too, V trails it by a block, as it does in the consumers.
+  CUTE_DEVICE void run_converter(int member) {
+    uint32_t blocks = 0;
+    for_each_tile<true>([&](WorkTile const& tile) {
+      CUTE_NO_UNROLL
+      for (uint32_t const end = blocks + tile.blocks; blocks < end; ++blocks) {
+        if constexpr (Traits::kWidens) converter(member).convert_keys(Position::after(blocks));
+        if (blocks >= Traits::kWidens) converter(member).convert_values(Position::after(blocks - Traits::kWidens));
+      }
     });
+    if (Traits::kWidens && blocks > 0) converter(member).convert_values(Position::after(blocks - 1));
+  }
+
+  CUTE_DEVICE auto converter(int member) const {
+    constexpr int quarters = 4 / Traits::kBlockConverters;
+    return Converter<Traits, quarters>{shared, member * quarters};
   }
 
   template <bool WholeWarp, class Visit>
@@ -80,28 +121,29 @@ struct Producer {
     }
   }
 
+  // Returns the position after the last block.
   template <class Load>
-  CUTE_DEVICE void load_blocks(typename Traits::BlockRing& ring, Load load) {
-    typename Traits::BlockRing::Position at;
+  CUTE_DEVICE Position load_blocks(Load load) {
+    Position at;
     typename Traits::RunRing::Position run_at;
     BlockRun run{};
-    for_each_tile<Traits::kPaged>([&](WorkTile const& tile) {
+    for_each_tile<Traits::kWarpsLoad>([&](WorkTile const& tile) {
       CUTE_NO_UNROLL
       for (int block = tile.blocks - 1; block >= 0; --block, at.advance()) {
         BlockVisit const visit = Traits::kMasked ? next_visit(run, run_at) : BlockVisit{key_of<Traits>(tile, block)};
-        load(tile, visit, at.stage, [&]() -> FullBarrier& { return ring.acquire(at); });
-        if (Traits::kPaged) __syncwarp();
+        load(tile, visit, at);
+        if (Traits::kWarpsLoad) __syncwarp();
       }
     });
-    ring.drain(at);
+    return at;
   }
 
   CUTE_DEVICE BlockVisit next_visit(BlockRun& run, typename Traits::RunRing::Position& at) {
     if (run.visited == 0) {
       shared.run_ring.wait(at);
       run = shared.runs[at.stage];
-      if (Traits::kPaged) __syncwarp();
-      if (!Traits::kPaged || lane_index() == 0) shared.run_ring.empty[at.stage].arrive();
+      if (Traits::kWarpsLoad) __syncwarp();
+      if (!Traits::kWarpsLoad || lane_index() == 0) shared.run_ring.empty[at.stage].arrive();
       at.advance();
     }
     int const last = 31 - __clz(run.visited);

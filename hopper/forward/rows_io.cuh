@@ -97,13 +97,6 @@ struct RowsIo {
       }
     }
   }
-
-  // As assembly, or each store would get a branch.
-  static CUTE_DEVICE void store_streaming_if(bool condition, uint4* to, uint4 value) {
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),
-        "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
-  }
 };
 
 }  // namespace fa3

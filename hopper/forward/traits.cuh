@@ -41,18 +41,37 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr bool kHalvesEdges = Config::kWindowed && !Config::kMasked && !kFp8 && kKeys == 128;
   static_assert(Config::kQueued == (kListed || Config::kWindowed || Config::kMasked));
   static_assert(Config::kPacked || !kListed);
-  static_assert(Config::kPaged ? !kFp8 : !kWidens);
+  static_assert(Config::kPaged || !kWidens);
+  // Whether blocks of V are converted after they have landed; with kWidens those of K are too.
+  static constexpr bool kConverts = kWidens || Config::kTransposesV;
+  static_assert(!Config::kTransposesV || (kFp8 && kKeys == 128 && Config::kValueDim % 128 == 0));
+  // Converting is dear, so there a consumer leaves the multiprocessor to it during a tile where it has no row.
+#ifdef NOREST
+  static constexpr bool kRests = false;
+#else
+  static constexpr bool kRests = Config::kPaged && kConverts;
+#endif
 
+#ifdef ASYNC
+  static constexpr bool kAsyncGather = Config::kGathered;
+#else
+  static constexpr bool kAsyncGather = false;
+#endif
   static constexpr int kGroups = 2;  // consumer warpgroups
   static constexpr int kGroupRows = 64;
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kConsumerWarps = 4 * kGroups;
-  // Beside a wgmma a warp issues about every seventh cycle, so gathering takes a second group of producers.
+  // Beside a wgmma a warp issues about every seventh cycle, so gathering or converting takes more producers.
   static constexpr int kProducerGroups = Config::kThreads / 128 - kGroups;
-  static constexpr int kKeyWarps = kProducerGroups == 1 ? 1 : 4, kValueWarps = kProducerGroups == 1 ? 1 : 2;
-  static constexpr int kConsumerRegisters = Config::kPaged && Config::kValueDim <= 128 ? 232 : 240;
+  static constexpr int kConverterWarps = kConverts && kProducerGroups == 2 ? 4 : 0;
+  static constexpr bool kLoadersConvert = kConverts && kProducerGroups == 1;
+  static constexpr int kBlockConverters = !kLoadersConvert ? 4 : kWidens ? 1 : 2;  // the warps that share a block
+  static constexpr bool kWarpsLoad = Config::kPaged || kLoadersConvert;  // K and V; or else single threads do
+  static constexpr bool kManyLoaders = kProducerGroups == 2 && !kConverts;
+  static constexpr int kKeyWarps = kManyLoaders ? 4 : 1, kValueWarps = kManyLoaders ? 2 : 1;
+  static constexpr int kConsumerRegisters =
+      kProducerGroups == 2 || (Config::kPaged && Config::kValueDim <= 128) ? 232 : 240;
   static constexpr int kProducerRegisters = kConsumerRegisters == 232 && kProducerGroups == 1 ? 40 : 24;
-  static_assert(kProducerGroups == 1 || (Config::kGathered && kConsumerRegisters == 232));
 
   // A wgmma instruction covers 32 bytes of the inner dimension.
   static constexpr int kScoreSteps = Config::kHeadDim * sizeof(Element) / 32;
@@ -73,6 +92,11 @@ struct ForwardTraits : ScoreTraits<Config> {
   using KTile = SharedTile<kKeys, round_up(Config::kHeadDim, 64) * sizeof(Element)>;
   using VTile =
       SharedTile<kFp8 ? kValueColumns : kKeys, kFp8 ? kKeys : round_up(Config::kValueDim, 64) * sizeof(Element)>;
+  // As blocks land, at the start of their stage.
+  template <int Channels>
+  using NarrowTile = SharedTile<kKeys, round_up(Channels, 128)>;
+  using LandedK = conditional_t<kWidens, NarrowTile<Config::kHeadDim>, KTile>;
+  using LandedV = conditional_t<kConverts, NarrowTile<Config::kValueDim>, VTile>;
   using OutTile = SharedTile<16, Config::kStagedColumns * sizeof(Output)>;
 
   using WorkRing = Ring<4>;
@@ -94,6 +118,7 @@ struct ForwardTraits : ScoreTraits<Config> {
     BlockRun runs[8];
     RunRing run_ring;
     BlockVisit visits[Config::kStages];
+    FullBarrier k_landed[Config::kStages], v_landed[Config::kStages];  // from the loaders to the converters
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 

@@ -22,23 +22,20 @@ CUTE_DEVICE MergedQuad merge_parts(Workspace workspace, Split split, int first, 
   return merged;
 }
 
+// A block of threads merges its share of the record's rows. The bits do not depend on how those are shared.
 template <class Config, class Params>
-CUTE_DEVICE void combine(Params const& params) {
+CUTE_DEVICE void merge_share(Params const& params, PartRecord const& record) {
   auto const workspace = workspace_of(params);
-  let_next_kernel_start();  // at once: this kernel is shorter than the next one's launch
-  wait_for_previous_kernel();
-  PartRecord const record = workspace.record(blockIdx.x);
-  if (record.split.parts == 0) return;
-
+  Split const split = record.to_merge();
   // A quad is four channels of a row. With many parts a block has few quads, so several lanes then share each.
   uint32_t const row_quads = 2 * params.out_units, quads = record.rows * row_quads;
   uint32_t const share = ceil_div(quads, uint32_t(record.split.parts));
   uint32_t const begin = record.split.part * share, end = ::min(begin + share, quads);
-  int const lane_bits = ::min(::max(30 - __clz(record.split.parts - 1), 0), 5), lanes = 1 << lane_bits;
+  int const lane_bits = ::min(::max(30 - __clz(split.parts - 1), 0), 5), lanes = 1 << lane_bits;
   for (uint32_t first = begin; first < end; first += Config::kThreads >> lane_bits) {
     uint32_t const own = first + (threadIdx.x >> lane_bits), at = ::min(own, end - 1);
     int const row = at / row_quads, quad = at % row_quads, lane = threadIdx.x & lanes - 1;
-    MergedQuad merged = merge_parts(workspace, record.split, lane, lanes, row, quad);
+    MergedQuad merged = merge_parts(workspace, split, lane, lanes, row, quad);
     for (int distance = 1; distance < lanes; distance *= 2) {
       auto other = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
       float4 const sums = merged.sums;
@@ -50,6 +47,14 @@ CUTE_DEVICE void combine(Params const& params) {
     RowPlace const place = place_of<true>(params.packing, record.head, record.row + row);
     merged.store<typename Config::Output>(params, record.batch, record.q_start, place, quad);
   }
+}
+
+template <class Config, class Params>
+CUTE_DEVICE void combine(Params const& params) {
+  let_next_kernel_start();  // at once: this kernel is shorter than the next one's launch
+  wait_for_previous_kernel();
+  PartRecord const record = workspace_of(params).record(blockIdx.x);
+  if (record.split.parts > 0) merge_share<Config>(params, record);
 }
 
 }  // namespace fa3

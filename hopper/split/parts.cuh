@@ -12,7 +12,17 @@ namespace fa3 {
 struct alignas(16) PartRecord {
   Split split;
   int batch, head, row, rows, q_start;
+  // With fixed parts a worker may have several or none. Then `split` only shares out the merging, and these are merged.
+  int fixed_parts, first_fixed_slot;
+
+  CUTE_DEVICE Split to_merge() const {
+    return fixed_parts > 0 ? Split{0, fixed_parts, first_fixed_slot, first_fixed_slot} : split;
+  }
 };
+
+CUTE_DEVICE PartRecord record_of(WorkTile const& tile, int rows) {
+  return {tile.split, tile.batch, tile.head, tile.row, rows, tile.sequence.q_start};
+}
 
 // python/fa3/_attention/kernels/params.py sizes the workspace.
 template <class Layout>
@@ -30,9 +40,7 @@ struct Workspace {
     return reinterpret_cast<float4*>(&weight(layout.slots, 0)) + (slot * layout.rows + row) * layout.quads;
   }
 
-  CUTE_DEVICE void describe(WorkTile const& tile, int rows) const {
-    record(tile.split.slot()) = {tile.split, tile.batch, tile.head, tile.row, rows, tile.sequence.q_start};
-  }
+  CUTE_DEVICE void describe(WorkTile const& tile, int rows) const { record(tile.split.slot()) = record_of(tile, rows); }
 };
 
 template <class Params>

@@ -148,6 +148,7 @@ def forward_paged(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    fp8: bool = False,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
 ) -> Any:
@@ -162,7 +163,8 @@ def forward_paged(
         cu_seqlens_q: int32 `(batch + 1,)` offsets of the requests' queries.
         max_seqlen_q: an optional bound on their number. A small one saves launching the prefill kernel.
         num_splits: the most parts that a request's keys are split into; 0 is as many as pay.
-        batch_invariant: make each request's bits independent of the rest of the batch, by never splitting.
+        batch_invariant: make each request's bits independent of the rest of the batch, by splitting it as if alone.
+        fp8: lets prefill multiply e4m3 queries and an e4m3 cache in FP8, as `forward` does: faster, and less exact.
 
     The other arguments are `forward`'s. `mask` and `score_mod` count keys from the request's first, and queries from
     its first in this call.
@@ -179,6 +181,6 @@ def forward_paged(
     """
     return attend(_call(
         q, k_cache, v_cache, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod,
-        q_descale, k_descale, v_descale, False, False, False, False, return_lse, out,
+        q_descale, k_descale, v_descale, fp8, False, False, False, return_lse, out,
         "paged", cu_seqlens_q, None, max_seqlen_q, None, page_table, cache_seqlens, num_splits, batch_invariant,
     ))  # fmt: skip

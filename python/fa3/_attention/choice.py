@@ -3,12 +3,14 @@
 import bisect
 from typing import NamedTuple
 
+from .._base.dtypes import FP8
 from .._base.rows import count_tiles
-from .._base.sizes import MAX_LENGTH
-from .kernels.decode import DECODE_ROWS, DecodeChoice, choose_decode_variant
+from .._base.sizes import MAX_LENGTH, round_up
+from .kernels.decode import DECODE_ROWS, DecodeChoice, choose_decode_variant, most_fixed_parts
 from .kernels.features import Features, shared_features
 from .kernels.forward import ForwardChoice
 from .kernels.forward_variant import choose_variant
+from .kernels.short import prefers_short_forward
 from .kernels.split import SLOTS_PER_WORKER, SPLIT_COST, choose_parts
 from .kernels.tiles import has_short_rows
 from .problem import MOST_PACKED_ROWS, Problem
@@ -17,6 +19,7 @@ from .problem import MOST_PACKED_ROWS, Problem
 # launch of a merge but seldom fills the GPU.
 _DECODE_KEY_LIMITS = (256, 4096)
 _SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
+_MOST_TRANSPOSING_ROWS = 2048
 
 
 class Choice(NamedTuple):
@@ -24,9 +27,12 @@ class Choice(NamedTuple):
 
     decode: DecodeChoice | None
     forward: ForwardChoice | None
+    short: bool = False  # the kernel for short sequences runs in place of either
 
 
 def choose(problem: Problem, workers: int) -> Choice:
+    if prefers_short_forward(problem):
+        return Choice(None, None, short=True)
     if decodes_only(problem):  # by a bound on the lengths that may be wrong, so the kernel then takes any
         return Choice(_choose_decode(problem, MAX_LENGTH, workers), None)
     is_mixed = problem.sequences.ragged and problem.sequences.paged
@@ -61,12 +67,26 @@ def decode_limits_passed(keys_seen: int) -> int:
 
 def _choose_decode(problem: Problem, most_queries: int, workers: int) -> DecodeChoice:
     inputs, features = problem.inputs, shared_features(problem.switches())
-    variant = choose_decode_variant(inputs.dtype, inputs.k.dtype, inputs.head_dim, inputs.value_dim, features)
+    invariant, most_parts = problem.sequences.batch_invariant, problem.sequences.most_parts
+    kinds = inputs.dtype, inputs.k.dtype, inputs.head_dim, inputs.value_dim
+    variant = choose_decode_variant(*kinds, features, invariant)
+    if invariant:
+        return DecodeChoice(variant, min(most_parts, most_fixed_parts(inputs.kv_heads, inputs.keys)), 1, most_queries)
     passed, tiles = decode_limits_passed(_longest_row(problem)), inputs.batch * inputs.kv_heads
     # Large clusters leave some multiprocessors over.
     sizes = [size for size in (2, 4, 8) if (tiles + 2) * size <= workers]
     cluster_size = max(sizes, default=1) if passed == 1 and not problem.sequences.listed else 1
-    return DecodeChoice(variant, problem.sequences.most_parts if passed else 1, cluster_size, most_queries)
+    return DecodeChoice(variant, most_parts if passed else 1, cluster_size, most_queries)
+
+
+def _transposes_in_kernel(problem: Problem) -> bool:
+    """The kernel transposes a block of V each time that it reads it, and a pass before it only once."""
+    inputs, sequences = problem.inputs, problem.sequences
+    if inputs.dtype != FP8 or inputs.transposed_v or round_up(inputs.value_dim, 32) % 128:
+        return False
+    if sequences.paged:
+        return problem.weights.keeps_fp8
+    return (sequences.longest_queries or inputs.queries) * inputs.group <= _MOST_TRANSPOSING_ROWS
 
 
 def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:
@@ -74,13 +94,14 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     tiles = inputs.batch * inputs.heads // packing * count_tiles(inputs.queries * packing, 0)
     if sequences.listed:  # the tile planner decides, unless even the fewest tiles that there can be would fill the GPU
         may_pay = keys > 2 * SPLIT_COST and (sequences.paged or tiles < SLOTS_PER_WORKER * workers)
-        parts = sequences.most_parts if may_pay else 1
+        parts = sequences.most_parts if may_pay and not sequences.batch_invariant else 1
     else:
         parts = choose_parts(tiles, inputs.queries, inputs.keys, problem.visibility.window, workers)
     split = parts > 1 or sequences.paged
-    gathered = sequences.paged and (inputs.k.shape[1] % _SMALLEST_BOX > 0 or inputs.k.itemsize == 1)
+    gathered = sequences.paged and inputs.k.shape[1] % _SMALLEST_BOX > 0
     packed = split or sequences.ragged or packing > 1
-    features = Features(**problem.switches(), packed=packed, split=split, gathered=gathered)
+    own = {"packed": packed, "split": split, "gathered": gathered, "transposes_v": _transposes_in_kernel(problem)}
+    features = Features(**problem.switches(), **own)
     short_rows = not split and has_short_rows(keys, features.causal)
     precision = (problem.weights.quantizes, problem.weights.fast_softmax)
     variant = choose_variant(

@@ -10,6 +10,7 @@ from .choice import choose
 from .kernels.decode import plan_decode
 from .kernels.forward import ForwardChoice, plan_forward
 from .kernels.quantize import plan_quantize
+from .kernels.short import plan_short
 from .problem import Problem
 
 
@@ -21,13 +22,13 @@ def plan_attention(problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec |
     lse = builder.new(problem.lse_shape, torch.float32) if problem.needs_lse else None
     out = builder.writable(inputs.layout.view(result))
     problem = problem.prepared(builder)
-    decode, forward = choose(problem, builder.gpu.multiprocessors)
+    decode, forward, short = choose(problem, builder.gpu.multiprocessors)
     k, v = builder.readable(inputs.k), builder.readable(inputs.v)
-    if decode:
-        readable = inputs._replace(q=builder.readable(inputs.q), k=k, v=v)
-        plan_decode(problem._replace(inputs=readable), decode, out, lse, builder)
+    if decode or short:
+        readable = problem._replace(inputs=inputs._replace(q=builder.readable(inputs.q), k=k, v=v))
+        plan_decode(readable, decode, out, lse, builder) if decode else plan_short(readable, out, lse, builder)
     if forward:
-        # FP8 queries over a paged cache are multiplied in 16 bits.
+        # FP8 queries over a paged cache may be multiplied in 16 bits.
         q = builder.readable(inputs.q, inputs.dtype if forward.variant.quantized else forward.variant.dtype)
         _plan_passes_and_forward(problem._replace(inputs=inputs._replace(q=q, k=k, v=v)), forward, out, lse, builder)
     return result, lse
@@ -42,7 +43,7 @@ def _plan_passes_and_forward(
         if lse is None and (variant.features.sinks or variant.features.split):
             lse = builder.scratch(problem.lse_shape, torch.float32)
         problem = plan_quantize(problem, choice.packing, lse, builder)
-    elif variant.dtype == FP8 and not inputs.transposed_v:
+    elif variant.dtype == FP8 and not inputs.transposed_v and not variant.features.transposes_v:
         values = plan_transpose(inputs.v, builder, builder.scratch, sequences.k_offsets)
         problem = problem._replace(inputs=inputs._replace(v=values, transposed_v=True))
     plan_forward(problem, choice, out, lse, builder)

@@ -15,6 +15,7 @@ from .._base.sizes import MAX_LENGTH
 from .call import Call
 from .choice import decode_limits_passed, decodes_only
 from .kernels.params import SCALE_FIELDS
+from .kernels.short import SHORT_TOKENS, has_many_streams
 from .policies.scores import known_scale
 from .policies.visibility import simplest_window
 from .problem import Problem
@@ -35,7 +36,8 @@ class Refills:
     def _offer_to_grow(self, signature: Signature, planned: Planned) -> None:
         problem: Problem = planned.problem
         is_simple = not (problem.sequences.listed or problem.visibility.mask or problem.out)
-        if is_simple and decodes_only(problem) and problem.inputs.k.is_addressable and problem.inputs.v.is_addressable:
+        grows = is_simple and decodes_only(problem) and _may_grow(problem, problem.inputs.keys)
+        if grows and problem.inputs.k.is_addressable and problem.inputs.v.is_addressable:
             remember(self._by_family, _without_keys(signature), planned)
 
     def find(self, signature: Signature, call: Call) -> Planned | None:
@@ -51,6 +53,11 @@ class Refills:
 
     def clear(self) -> None:
         self._by_family.clear()
+
+
+def _may_grow(problem: Problem, keys: int) -> bool:
+    """Many short sequences have a kernel of their own, whose grid follows their length."""
+    return keys > SHORT_TOKENS or not has_many_streams(problem)
 
 
 def _refilled(known: Planned, first: int, values: tuple[Any, ...]) -> Planned:
@@ -76,7 +83,7 @@ def _key_values(known: Planned, signature: Signature, call: Call) -> tuple[int, 
     old, visibility = known.problem.inputs, known.problem.visibility
     k = _grown(old.k.shape, signature[_K], signature[_K + 1], call.heads_first, old.k.dtype.itemsize)
     v = _grown(old.v.shape, signature[_V], signature[_V + 1], call.heads_first, old.k.dtype.itemsize)
-    if k is None or v is None or not 0 < (keys := k[0]) == v[0] <= MAX_LENGTH:
+    if k is None or v is None or not 0 < (keys := k[0]) == v[0] <= MAX_LENGTH or not _may_grow(known.problem, keys):
         return None
     if simplest_window(call.window_size, call.causal, old.queries, keys) != visibility.window:
         return None

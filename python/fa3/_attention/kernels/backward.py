@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._base.plan import PlanBuilder
-from ..._base.rows import TILE_ROWS, Packing, Rows, count_tiles
+from ..._base.rows import TILE_ROWS, WARP_ROWS, Packing, Rows, count_tiles
 from ..._base.sizes import ceil_div
 from ..._base.spec import Spec, address_of
 from ..._jit.kernel import Launch
+from ..._jit.program import Program
 from ..problem import Problem
 from .backward_schedule import divide_work
 from .backward_variant import (
@@ -21,6 +22,7 @@ from .backward_variant import (
     choose_backward_variant,
 )
 from .features import shared_features
+from .short import prefers_short_backward, short_launch
 
 _LOG2_E = 1.4426950408889634
 _COUNTER_BYTES = 16
@@ -40,18 +42,23 @@ def plan_backward(
 ) -> None:
     """The problem is prepared. Writes dQ, dK and dV, and each row's delta if there is a place for it."""
     inputs, features, slope = problem.inputs, shared_features(problem.switches()), problem.scores.slope_hook()
+    operands = [builder.readable(spec) for spec in (*inputs[:3], upstream.dout)]
+    if prefers_short_backward(problem):
+        launch = short_launch(problem, inputs.group, backward=True)
+        params = _shared_params(problem, launch.program, WARP_ROWS)
+        params.q_rows, params.k_rows, params.v_rows = map(Rows.of, operands[:3])
+        _fill_saved(params, upstream, operands[3], builder)
+        _fill_results(params, upstream, gradients, delta, builder)
+        return builder.launch(params, launch)
     variant = choose_backward_variant(
         inputs.dtype, inputs.head_dim, inputs.value_dim, features, slope, problem.deterministic
     )
-    tiling, operands = variant.tiling, [builder.readable(spec) for spec in (*inputs[:3], upstream.dout)]
-    params = _shared_params(problem, variant, tiling.block_queries)
+    tiling, params = variant.tiling, _shared_params(problem, variant.program, variant.tiling.block_queries)
     if problem.recomputes_row_terms:
         params.lse, params.exact_delta = _plan_row_terms(problem, variant, operands, builder)
     else:
-        params.lse = builder.contiguous(upstream.lse).address
-        params.out_rows, params.dout_rows = Rows.of(builder.readable(upstream.out)), Rows.of(operands[3])
-    params.dq, params.dk, params.dv = (Gradient(Rows.of(x), x.shape[3]) for x in map(builder.writable, gradients))
-    params.dlse, params.delta = upstream.dlse and builder.contiguous(upstream.dlse).address, address_of(delta)
+        _fill_saved(params, upstream, operands[3], builder)
+    _fill_results(params, upstream, gradients, delta, builder)
     # Under a mask, the tile that is first in order may reach a block long after the others.
     params.starts_cleared = features.masked and not problem.deterministic
     workers = _fill_phases(params, problem, tiling, builder.gpu.multiprocessors)
@@ -71,8 +78,21 @@ def plan_backward(
     )
 
 
-def _shared_params(problem: Problem, variant: BackwardVariant, block_queries: int) -> Any:
-    inputs, params = problem.inputs, variant.program.params()
+def _fill_saved(params: Any, upstream: Upstream, dout: Spec, builder: PlanBuilder) -> None:
+    """What each row's LSE and delta come from, unless they are recomputed."""
+    params.lse = builder.contiguous(upstream.lse).address
+    params.out_rows, params.dout_rows = Rows.of(builder.readable(upstream.out)), Rows.of(dout)
+
+
+def _fill_results(
+    params: Any, upstream: Upstream, gradients: list[Spec], delta: Spec | None, builder: PlanBuilder
+) -> None:
+    params.dq, params.dk, params.dv = (Gradient(Rows.of(x), x.shape[3]) for x in map(builder.writable, gradients))
+    params.dlse, params.delta = upstream.dlse and builder.contiguous(upstream.dlse).address, address_of(delta)
+
+
+def _shared_params(problem: Problem, program: Program, block_queries: int) -> Any:
+    inputs, params = problem.inputs, program.params()
     problem.fill(params)
     params.score_gain = problem.scores.scale * _LOG2_E
     params.heads, params.kv_heads, params.group = inputs.heads, inputs.kv_heads, inputs.group
@@ -95,7 +115,7 @@ def _plan_row_terms(
     problem: Problem, variant: BackwardVariant, operands: list[Spec], builder: PlanBuilder
 ) -> tuple[int, int]:
     """Returns where the LSE and the delta will be."""
-    params = _shared_params(problem, variant, TILE_ROWS)
+    params = _shared_params(problem, variant.program, TILE_ROWS)
     params.lse, params.exact_delta = (builder.scratch(problem.lse_shape, torch.float32).address for _ in range(2))
     maps = _tensor_maps(problem, variant.tiling, operands, TILE_ROWS, ROW_TERMS_KEYS)
     builder.launch(params, Launch(variant.row_terms, params.heads * params.query_blocks), **maps)

@@ -33,7 +33,7 @@ class Phase(ctypes.Structure):
 
 _FIELDS = (
     *((name, TensorMap) for name in ("q", "k", "v", "dout")),
-    *((name, Rows) for name in ("out_rows", "dout_rows")),
+    *((name, Rows) for name in ("out_rows", "dout_rows", "q_rows", "k_rows", "v_rows")),  # the last three for short ones
     *((name, Gradient) for name in ("dq", "dk", "dv")),
     *((name, ctypes.c_void_p) for name in ("lse", "dlse", "delta", "exact_delta")),
     *((name, ctypes.c_void_p) for name in ("dq_sums", "tile_sums", "stats", "counters")),
@@ -45,10 +45,11 @@ _FIELDS = (
     ("key_tiles", ctypes.c_uint32),  # of a stream
     # The first stream whose tiles are divided, how many tiles are, and how many sums of dK and dV each has.
     *((name, ctypes.c_uint32) for name in ("first_divided", "divided_tiles", "tile_slots")),
+    ("mirrored_streams", ctypes.c_uint32),  # the first so many
     ("starts_cleared", ctypes.c_uint32),  # whether the sums of dQ do
 )
 
-_params = functools.partial(with_policies, "BackwardParams", _FIELDS)
+backward_params = functools.partial(with_policies, "BackwardParams", _FIELDS)
 
 
 class Buffers(NamedTuple):
@@ -150,7 +151,7 @@ class BackwardVariant:
             f"the {self._kind}{' deterministic' * self.deterministic} backward pass for head dim {self._dims}",
             "hopper/backward/kernel.cuh",
             "backward",
-            _params(hook),
+            backward_params(hook),
             self._options | own | tiling.options | self.buffers._asdict(),
             threads=384,
             shared_bytes=tiling.shared_bytes(self.buffers),
@@ -168,7 +169,7 @@ class BackwardVariant:
             f"the {self._kind} row terms for head dim {self._dims}",
             "hopper/backward/row_terms.cuh",
             "row_terms",
-            _params(hook),
+            backward_params(hook),
             self._options | {"head_dim": self.tiling.head_dim, "value_dim": self.tiling.value_dim, "stages": stages},
             threads=288,
             shared_bytes=row_bytes * (TILE_ROWS + stages * ROW_TERMS_KEYS) + 1024,
@@ -201,7 +202,7 @@ def _passes(dtype: torch.dtype, tiling: BackwardTiling, ragged: bool) -> tuple[P
         title = f"the pass {when} a {kind} backward in tiles of {tiling.tile_keys} keys for head dim {dims}"
         options = {"element": CPP_TYPES[dtype], "ragged": ragged, **tiling.options}
         header = f"hopper/backward/{name}.cuh"
-        return make_program(title, header, f"{name}_backward", _params(None), options, threads=PASS_THREADS)
+        return make_program(title, header, f"{name}_backward", backward_params(None), options, threads=PASS_THREADS)
 
     return program("prepare", "before"), program("finish", "after")
 

@@ -21,6 +21,7 @@ from .split import SLOTS_PER_WORKER, plan_merge
 
 DECODE_ROWS = 16
 _WIDEST_TEAM = 8
+_SHORTEST_PART, _FIXED_PIECES, _MOST_FIXED_PARTS = 256, 256, 64  # keys; parts of a request, and of one tile
 _RING_BYTES = 128 * 1024  # of all warps
 # All that changes when a dense K and V grow.
 KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for axis in ("batch", "token", "head")))
@@ -50,11 +51,13 @@ class DecodeVariant:
     value_dim: int
     features: Features
     tiling: DecodeTiling
+    invariant: bool  # a tile's parts do not depend on the batch
 
     @property
     def title(self) -> str:
         kind = " on ".join(dict.fromkeys(STORAGE_NAMES[dtype] for dtype in (self.dtype, self.storage)))
-        return f"{kind}{self.features.names} decoding for head dim {name_dims(self.head_dim, self.value_dim)}"
+        kind += self.features.names + " batch-invariant" * self.invariant
+        return f"{kind} decoding for head dim {name_dims(self.head_dim, self.value_dim)}"
 
     @property
     def shared_bytes(self) -> int:
@@ -79,6 +82,8 @@ class DecodeVariant:
                 **features.options(forward=False),
                 "block_keys": self.tiling.block_keys,
                 "stages": self.tiling.stages,
+                "invariant": self.invariant,
+                "shortest_part": _SHORTEST_PART,
             },
             threads=32 * self.tiling.warps,
             shared_bytes=self.shared_bytes,
@@ -88,11 +93,16 @@ class DecodeVariant:
 
 @functools.lru_cache(maxsize=512)
 def choose_decode_variant(
-    dtype: torch.dtype, storage: torch.dtype, head_dim: int, value_dim: int, features: Features
+    dtype: torch.dtype, storage: torch.dtype, head_dim: int, value_dim: int, features: Features, invariant: bool = False
 ) -> DecodeVariant:
     head_dim, value_dim = (round_up(dim, 32 // storage.itemsize) for dim in (head_dim, value_dim))
     tiling = _choose_tiling(_row_bytes(head_dim, storage) + _row_bytes(value_dim, storage))
-    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling)
+    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling, invariant)
+
+
+def most_fixed_parts(kv_heads: int, keys: int) -> int:
+    """Enough that one request fills a GPU twice over. `keys` only spares the slots that no request could use."""
+    return min(ceil_div(_FIXED_PIECES, kv_heads), _MOST_FIXED_PARTS, ceil_div(keys, _SHORTEST_PART))
 
 
 class DecodeChoice(NamedTuple):
@@ -116,6 +126,8 @@ def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | N
         params.team_bits = team.bit_length() - 1
         launches = [Launch(variant.program, workers)]
         if choice.most_parts > 1:
-            slots = SLOTS_PER_WORKER * workers
-            launches.append(plan_merge(params, builder, out.dtype, slots, DECODE_ROWS, variant.value_dim))
+            records, rows = SLOTS_PER_WORKER * workers, min(inputs.queries * inputs.group, DECODE_ROWS)
+            slots = choice.most_parts * workers if variant.invariant else records
+            merge = plan_merge(params, builder, out.dtype, slots, rows, variant.value_dim)
+            launches.append(merge._replace(blocks=records))
     builder.launch(params, *launches, variables=SCALE_FIELDS + KEY_FIELDS)

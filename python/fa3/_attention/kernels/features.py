@@ -8,7 +8,7 @@ from ..policies import visibility, weights
 from ..policies.scores import ScoreSwitches
 from ..policies.sequences import SequenceSwitches
 
-_FORWARD_ONLY = (*visibility.RUN_TIME, *weights.RUN_TIME, "packed", "split", "gathered")
+_FORWARD_ONLY = (*visibility.RUN_TIME, *weights.RUN_TIME, "packed", "split", "gathered", "transposes_v")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,7 @@ class Features(weights.WeightSwitches, ScoreSwitches, SequenceSwitches, visibili
     packed: bool = False  # several heads may share the rows of a tile; always, in a ragged batch
     split: bool = False  # tiles may be split along their keys; always, over a paged cache
     gathered: bool = False  # TMA cannot load the pages
+    transposes_v: bool = False  # V is FP8 that comes as it is, with no pass before
 
     @property
     def listed(self) -> bool:

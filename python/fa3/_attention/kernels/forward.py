@@ -26,7 +26,7 @@ class ForwardChoice(NamedTuple):
 
 
 def plan_forward(problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
-    """The inputs are readable and have the variant's dtypes. An FP8 V is transposed."""
+    """The inputs are readable and have the variant's dtypes. An FP8 V is transposed, unless the kernel does that."""
     inputs, sequences, (variant, packing, parts, _) = problem.inputs, problem.sequences, choice
     features, params = variant.features, variant.program.params()
     streams = inputs.batch * inputs.heads // packing
@@ -82,7 +82,9 @@ def _describe_keys(params: Any, variant: ForwardVariant, k: Spec, v: Spec) -> di
         params.box_keys = math.gcd(k.shape[1], 16 if features.windowed else block_keys)
     if features.gathered:
         return {}
-    keys = describe(k.transpose(1, 2), params.box_keys, round_up(variant.head_dim, 64))
-    if variant.dtype == FP8:
+    key_columns = round_up(variant.head_dim, 128 if variant.storage != variant.dtype else 64)
+    keys = describe(k.transpose(1, 2), params.box_keys, key_columns)
+    if variant.dtype == FP8 and not features.transposes_v:
         return {"k": keys, "v": describe(v, variant.value_dim // share, block_keys, 3)}
-    return {"k": keys, "v": describe(v.transpose(1, 2), params.box_keys, round_up(variant.value_dim, 64))}
+    value_columns = round_up(variant.value_dim, 128 // variant.storage.itemsize)
+    return {"k": keys, "v": describe(v.transpose(1, 2), params.box_keys, value_columns)}

@@ -50,7 +50,8 @@ class ForwardVariant:
         weight = element if self.storage == self.dtype else CPP_TYPES[torch.float16]
         shapes = {(element, width, False) for width in widths}
         shapes.add((weight, self.value_dim + 8 * tiling.mma_sum, self.dtype != FP8))
-        has_second_producer = self.features.gathered and self.value_dim <= 128  # wider outputs need its registers
+        is_busy = self.features.gathered or self.features.transposes_v or self.storage != self.dtype
+        has_second_producer = is_busy and self.value_dim <= 128  # wider outputs need its registers
         return make_program(
             self.title,
             "hopper/forward/kernel.cuh",
@@ -85,18 +86,17 @@ def choose_variant(
     short_rows: bool = False,
     storage: torch.dtype | None = None,
 ) -> ForwardVariant:
-    """`storage` is the dtype of a paged cache. FP8 there is widened to the queries' type, or with them to FP16."""
+    """`storage` is the dtype of a paged cache. Unless V is transposed, FP8 is widened to the queries' type or FP16."""
     out_dtype = output_dtype(input_dtype)
-    if features.paged and input_dtype == FP8:
+    if features.paged and input_dtype == FP8 and not features.transposes_v:
         input_dtype = torch.float16
     dtype = FP8 if fp8 else input_dtype
     quantized, step = dtype != input_dtype, 32 // dtype.itemsize
     head_dim = rotated_dim(head_dim, value_dim) if quantized else round_up(head_dim, step)
     value_dim = round_up(value_dim, step)
     hook = features.score_mod
-    needs = Needs(
-        short_rows or hook is not None, fast_softmax, features.masked, features.packed, bool(hook and hook.heavy)
-    )
+    small_blocks = short_rows or hook is not None or features.transposes_v  # which takes square panels
+    needs = Needs(small_blocks, fast_softmax, features.masked, features.packed, bool(hook and hook.heavy))
     tiling = choose_tiling(dtype.itemsize, head_dim, value_dim, needs)
     fast_softmax = fast_softmax and tiling.emulated_eighths > 0
     storage = storage if features.paged and storage else dtype

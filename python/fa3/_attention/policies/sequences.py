@@ -137,6 +137,6 @@ def check_sequences(call: Any, inputs: Inputs) -> Sequences:
         raise TypeError(f"num_splits must be an integer, got {type_name(call.num_splits)}")
     if call.num_splits < 0:
         raise ValueError(f"num_splits must be positive, or 0 for automatic, got {call.num_splits}")
-    parts = 1 if invariant else min(int(call.num_splits) or ANY_PARTS, ANY_PARTS)
+    parts = min(int(call.num_splits) or ANY_PARTS, ANY_PARTS)
     longest = inputs.queries if offsets is None else longest
     return Sequences(count, longest, None, offsets, call.cache_seqlens, call.page_table, parts, invariant)

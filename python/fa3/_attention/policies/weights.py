@@ -29,6 +29,7 @@ class Weights(NamedTuple):
     v_descale: Factors
     quantizes: bool  # 16-bit inputs, to FP8
     fast_softmax: bool
+    keeps_fp8: bool  # a paged cache may be multiplied as it is, and need not be widened
     v_means: Spec | None = None  # which the quantiser took out of V, and the output gets back
 
     def switches(self) -> dict[str, Any]:
@@ -59,6 +60,8 @@ def check_weights(call: Any, inputs: Inputs, sequences: Sequences) -> Weights:
     fp8, fast_softmax = check_flag("fp8", call.fp8), check_flag("fast_softmax", call.fast_softmax)
     if fast_softmax and not fp8 and inputs.dtype != FP8:
         raise ValueError(f"fast_softmax=True needs {FP8} inputs or fp8=True, but the inputs are {inputs.dtype}")
+    if fp8 and sequences.paged and not inputs.dtype == inputs.k.dtype == FP8:
+        raise ValueError(f"fp8=True needs {FP8} in q and the cache, but they have {inputs.dtype} and {inputs.k.dtype}")
     if (sinks := call.sinks) is not None:
         check_tensor("sinks", sinks)
         if not sinks.dtype.is_floating_point:
@@ -67,4 +70,4 @@ def check_weights(call: Any, inputs: Inputs, sequences: Sequences) -> Weights:
             raise ValueError(f"sinks has shape {sinks.shape}, but must be (heads,) = ({inputs.heads},)")
         check_same_device("sinks", sinks.device, inputs.q.device)
     v_descale = check_descale("v_descale", call.v_descale, inputs.k, sequences.count)
-    return Weights(sinks, v_descale, fp8 and inputs.dtype != FP8, fast_softmax)
+    return Weights(sinks, v_descale, fp8 and inputs.dtype != FP8, fast_softmax, fp8 and sequences.paged)

@@ -3,22 +3,36 @@
 
 #include "csrc/cutlass_kernels/mma.cuh"
 #include "csrc/cutlass_kernels/widen.cuh"
-#include "hopper/decode/traits.cuh"
 
 namespace fa3 {
 
+// A tile's 16 rows of 16-bit channels.
+template <int Channels, class Tile>
+CUTE_DEVICE Operand<Channels / 16> load_operand(Tile& tile) {
+  int const lane = threadIdx.x % 32;
+  Operand<Channels / 16> words;
+  CUTE_UNROLL
+  for (int step = 0; step < Channels / 16; ++step) {
+    SM75_U32x4_LDSM_N::copy(tile.at(lane % 16, 2 * step + lane / 16), words(0, step), words(1, step), words(2, step),
+                            words(3, step));
+  }
+  return words;
+}
+
 template <class Traits>
-struct DecodeGemms {
+struct WarpGemms {
   using Element = typename Traits::Element;
   using Storage = typename Traits::KvStorage;
   using Scores = Accumulator<Traits::kKeys>;
   using Values = Accumulator<Traits::kValueDim>;
 
-  static CUTE_DEVICE void scores_of(Scores& scores, Operand<Traits::kHeadDim / 16>& q, typename Traits::KTile& k) {
+  template <class Queries, class Tile>
+  static CUTE_DEVICE void scores_of(Scores& scores, Queries& q, Tile& k) {
+    constexpr int units = kColumnsPerThread<Queries> * sizeof(Storage);
     int const lane = threadIdx.x % 32;
     set_to_zero(scores);
     CUTE_UNROLL
-    for (int unit = 0; unit < Traits::kKeyUnits; unit += 2) {
+    for (int unit = 0; unit < units; unit += 2) {
       CUTE_UNROLL
       for (int key = 0; key < Traits::kKeys; key += 16) {
         uint32_t words[2][2];  // by unit, and by eight keys
@@ -42,12 +56,14 @@ struct DecodeGemms {
   }
 
   // FP8 V is transposed in pairs of channels, so the even ones of a unit make one multiply, and the odd ones another.
-  static CUTE_DEVICE void add_values(Values& values, Operand<Traits::kKeys / 16>& weights, typename Traits::VTile& v) {
+  template <class Sums, class Tile>
+  static CUTE_DEVICE void add_values(Sums& values, Operand<Traits::kKeys / 16>& weights, Tile& v) {
+    constexpr int units = kColumnsPerThread<Sums> / 4 * sizeof(Storage);
     int const lane = threadIdx.x % 32;
     CUTE_UNROLL
     for (int step = 0; step < Traits::kKeys / 16; ++step) {
       CUTE_UNROLL
-      for (int unit = 0; unit < Traits::kValueUnits; unit += 2) {
+      for (int unit = 0; unit < units; unit += 2) {
         uint32_t words[2][2];
         SM75_U16x8_LDSM_T::copy(v.at(16 * step + lane % 16, unit + lane / 16), words[0][0], words[0][1], words[1][0],
                                 words[1][1]);
