@@ -8,18 +8,14 @@ namespace fa3 {
 // Writes zeros, and reads nothing, unless `present`. It takes no cache hint: with one, ptxas 13.0 can emit an illegal
 // instruction.
 CUTE_DEVICE void copy_unit_async(uint32_t to, char const* from, bool present) {
-#ifndef PF
-#define PF ""
+#ifdef PF
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)); return;
 #endif
-  asm volatile("cp.async.cg.shared.global" PF " [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
 }
 
 // As assembly, or each store would get a branch.
 CUTE_DEVICE void store_streaming_if(bool condition, uint4* to, uint4 value) {
-#ifdef PLAINST
-  if (condition) *to = value;
-  return;
-#endif
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(condition)),
       "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));

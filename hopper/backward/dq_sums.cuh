@@ -76,6 +76,11 @@ struct DqSender {
     uint32_t& tiles_past = sums().stats(visit.block).tiles_past;
     uint32_t const through = tiles_through<Traits>(params, visit);
     bool const stores = before == 0 && !params.starts_cleared;
+#ifdef RPOLL
+    if (before > 1) {
+      while (*static_cast<uint32_t volatile*>(&tiles_past) < before) continue;
+    } else
+#endif
     if (before > 0) {
       while (load_acquire(tiles_past) < (Traits::kDeterministic ? before : 1)) continue;
       asm volatile("fence.proxy.async.global;" ::: "memory");
@@ -102,16 +107,12 @@ struct DqSender {
       tma_store_wait<0>();
       shared.dq_ring.empty[at.stage].arrive();
     }
-    if (Traits::kDeterministic || stores) {
-#ifdef RELAXED
-      if (!stores) {
-        asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-        asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(&tiles_past), "r"(through) : "memory");
-        return;
-      }
-#endif
+    if (stores) {
       asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
       asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(&tiles_past), "r"(through) : "memory");
+    } else if (Traits::kDeterministic) {  // once L2 has made these additions it makes the next after them, unfenced
+      asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+      asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(&tiles_past), "r"(through) : "memory");
     }
   }
 };

@@ -26,7 +26,10 @@ struct ScoreGemm {
     }
   }
 
-  CUTE_DEVICE void wait_for_keys() const { shared.k_ring.wait(k_at); if (Traits::kAsyncGather) tma_store_fence(); }
+  CUTE_DEVICE void wait_for_keys() const {
+    shared.k_ring.wait(k_at);
+    if (Traits::kGathered && !Traits::kWidens) tma_store_fence();
+  }
 
   template <int FirstKey = 0, class Scores>
   CUTE_DEVICE void issue(Scores& scores) {
@@ -79,7 +82,10 @@ struct ValueGemm {
   Seat seat;
   typename Traits::BlockRing::Position at;
 
-  CUTE_DEVICE void wait_for_values() const { shared.v_ring.wait(at); if (Traits::kAsyncGather) tma_store_fence(); }
+  CUTE_DEVICE void wait_for_values() const {
+    shared.v_ring.wait(at);
+    if (Traits::kGathered && !Traits::kConverts) tma_store_fence();
+  }
 
   template <Part Keys>
   CUTE_DEVICE void issue(Operand<Traits::kValueSteps>& weights, typename Traits::Values& values, bool keep) {

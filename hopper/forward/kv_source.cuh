@@ -53,8 +53,8 @@ struct KvSource {
   template <int Rows, class Origin, class Tile>
   CUTE_DEVICE void load(TensorMap const& map, Origin from, Tile& to, FullBarrier& full) const {
     if (Traits::kWarpsLoad && !elect_one_sync()) return;
-    // Later tiles read these keys again, so L2 should keep them; but a window soon moves past them for good.
-    CacheHint const hint = Traits::kWindowed ? CacheHint::EVICT_NORMAL : CacheHint::EVICT_LAST;
+    // L2 should keep the keys that later tiles read again; but a window soon moves past them for good.
+    CacheHint const hint = Traits::kWindowed || params.reads_keys_once ? CacheHint::EVICT_NORMAL : CacheHint::EVICT_LAST;
     load_tile<Storage, Rows>(map, from, to, full, hint, params.cluster_size);
   }
 };

@@ -10,6 +10,9 @@
 #include "csrc/cutlass_kernels/tma.cuh"
 #include "hopper/schedule/scheduler.cuh"
 
+#ifndef PGH
+#define PGH EVICT_NORMAL
+#endif
 namespace fa3 {
 
 template <class Traits, class Params>
@@ -46,47 +49,20 @@ struct PagedSource {
   template <class Tile, class Acquire>
   CUTE_DEVICE void load_boxes(TensorMap const& map, int key, Tile& to, Acquire acquire) const {
     constexpr int panel_channels = Tile::kPanelBytes / sizeof(Storage);
-    Boxes const boxes = find_boxes(key);
+    int const own_key = key + ::min(lane_index() * params.box_keys, Traits::kKeys - 1);  // lane n finds the n-th box
+    int const own_page = *page_entry(params.pages, tile.batch, own_key), own_slot = slot_in_page(params.pages, own_key);
     int const head = warp_uniform(tile.kv_head);
-#ifndef AHEAD
-#define AHEAD 2
-#endif
-    // With few rows no other tile has brought these keys to L2, and a stage is free too late to wait for memory.
-    int const later = key - AHEAD * Traits::kKeys;
-    if (AHEAD && Traits::kConverts && !Traits::kMasked && any_lane(has_few_rows() && later >= tile.first_key && is_seen(later))) {
-      for_each_box<Tile>(find_boxes(later), [&](int, int panel, int slot, int page) {
-        SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel_channels * panel, slot, head, page);
-      });
-    }
     FullBarrier& full = acquire();
     if (elect_one_sync()) full.arrive_and_expect_tx(sizeof(Tile));
-    for_each_box<Tile>(boxes, [&](int row, int panel, int slot, int page) {
-      SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(CacheHint::EVICT_NORMAL),
-                             to.panel(panel, row), panel_channels * panel, slot, head, page);
-    });
-  }
-
-  CUTE_DEVICE bool has_few_rows() const { return tile.sequence.queries * params.packing.heads <= Traits::kRows; }
-
-  // Lane n has the place of a block's n-th box.
-  struct Boxes {
-    int page, slot;
-  };
-
-  CUTE_DEVICE Boxes find_boxes(int key) const {
-    int const own_key = key + ::min(lane_index() * params.box_keys, Traits::kKeys - 1);
-    return {*page_entry(params.pages, tile.batch, own_key), int(slot_in_page(params.pages, own_key))};
-  }
-
-  // One lane calls copy(row, panel, slot, page).
-  template <class Tile, class Copy>
-  CUTE_DEVICE void for_each_box(Boxes boxes, Copy copy) const {
     CUTE_NO_UNROLL
     for (int box = 0, row = 0; row < Traits::kKeys; ++box, row += params.box_keys) {
-      int const page = __shfl_sync(kAllLanes, boxes.page, box), slot = __shfl_sync(kAllLanes, boxes.slot, box);
+      int const page = __shfl_sync(kAllLanes, own_page, box), slot = __shfl_sync(kAllLanes, own_slot, box);
       if (!elect_one_sync()) continue;
       CUTE_UNROLL
-      for (int panel = 0; panel < Tile::kPanels; ++panel) copy(row, panel, slot, page);
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(CacheHint::PGH),
+                               to.panel(panel, row), panel_channels * panel, slot, head, page);
+      }
     }
   }
 
@@ -99,9 +75,6 @@ struct PagedSource {
       return is_seen(own_key(slab)) ? *page_entry(params.pages, tile.batch, own_key(slab)) : -1;
     };
     int page = page_of(member);
-#ifndef NOTABLE
-    if (Traits::kGathered) prefetch_table(key - Traits::kKeys);
-#endif
     FullBarrier& full = acquire();
     CUTE_NO_UNROLL
     for (int slab = member; slab < slabs; slab += Warps) {
@@ -110,7 +83,8 @@ struct PagedSource {
       rows.template copy<all_units>(address, units, to, 32 * slab);
       if (slabs <= Warps) break;
     }
-    if constexpr (ForConverters || Traits::kAsyncGather) {  // they read through the same proxy, so this warp need not wait
+    // Converters read through the copies' own proxy, and consumers of small pages fence, so this warp need not wait.
+    if constexpr (ForConverters || Traits::kGathered) {
       cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&full));
       __syncwarp();
       if (elect_one_sync()) full.arrive();
@@ -118,14 +92,6 @@ struct PagedSource {
       commit_copies();
       wait_for_copies<0>();
       publish_as_warp(full);
-    }
-  }
-
-  // Brings the next block's entries to L1. A warp would otherwise wait for those, and then again for the keys.
-  CUTE_DEVICE void prefetch_table(int key) const {
-    int const own_key = key + lane_index() * (Traits::kKeys / 32);
-    if (own_key >= 0 && own_key < tile.sequence.keys) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(page_entry(params.pages, tile.batch, own_key)));
     }
   }
 };

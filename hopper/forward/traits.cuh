@@ -7,6 +7,9 @@
 #include "hopper/schedule/scheduler.cuh"
 #include "hopper/softmax.cuh"
 
+#ifndef PGR
+#define PGR 1
+#endif
 namespace fa3 {
 
 // Up to 32 neighbouring blocks under a user's mask. Bit i stands for the block at first_key + i * kKeys.
@@ -30,7 +33,8 @@ struct ForwardTraits : ScoreTraits<Config> {
   using Output = typename Config::Output;
 
   static constexpr bool kFp8 = sizeof(Element) == 1;
-  static constexpr bool kWidens = sizeof(KvStorage) < sizeof(Element), kDescaled = sizeof(KvStorage) == 1;
+  static constexpr bool kWidens = sizeof(KvStorage) < sizeof(Element);
+  static constexpr bool kDescaled = kFp8 || Config::kPaged;  // a cache may have been widened before
   using Weight = conditional_t<kWidens, half_t, Element>;             // and V; FP8 becomes half precision in one step
   static constexpr bool kListed = Config::kRagged || Config::kPaged;  // only the device knows the lengths
   static constexpr bool kHasFirstKey = Config::kWindowed || Config::kSplit;
@@ -46,17 +50,8 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr bool kConverts = kWidens || Config::kTransposesV;
   static_assert(!Config::kTransposesV || (kFp8 && kKeys == 128 && Config::kValueDim % 128 == 0));
   // Converting is dear, so there a consumer leaves the multiprocessor to it during a tile where it has no row.
-#ifdef NOREST
-  static constexpr bool kRests = false;
-#else
   static constexpr bool kRests = Config::kPaged && kConverts;
-#endif
 
-#ifdef ASYNC
-  static constexpr bool kAsyncGather = Config::kGathered;
-#else
-  static constexpr bool kAsyncGather = false;
-#endif
   static constexpr int kGroups = 2;  // consumer warpgroups
   static constexpr int kGroupRows = 64;
   static constexpr int kRows = kGroups * kGroupRows;
@@ -70,7 +65,7 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr bool kManyLoaders = kProducerGroups == 2 && !kConverts;
   static constexpr int kKeyWarps = kManyLoaders ? 4 : 1, kValueWarps = kManyLoaders ? 2 : 1;
   static constexpr int kConsumerRegisters =
-      kProducerGroups == 2 || (Config::kPaged && Config::kValueDim <= 128) ? 232 : 240;
+      kProducerGroups == 2 || (PGR && Config::kPaged && Config::kValueDim <= 128) ? 232 : 240;
   static constexpr int kProducerRegisters = kConsumerRegisters == 232 && kProducerGroups == 1 ? 40 : 24;
 
   // A wgmma instruction covers 32 bytes of the inner dimension.

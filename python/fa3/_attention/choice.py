@@ -13,13 +13,14 @@ from .kernels.forward_variant import choose_variant
 from .kernels.short import prefers_short_forward
 from .kernels.split import SLOTS_PER_WORKER, SPLIT_COST, choose_parts
 from .kernels.tiles import has_short_rows
+from .kernels.unpage import unpaging_pays
 from .problem import MOST_PACKED_ROWS, Problem
 
 # Decoding keeps a tile whole up to the first number of keys. Up to the second a cluster may share it, which spares the
 # launch of a merge but seldom fills the GPU.
 _DECODE_KEY_LIMITS = (256, 4096)
 _SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
-_MOST_TRANSPOSING_ROWS = 2048
+_MOST_TRANSPOSING_ROWS = {128: 2560, 256: 768}  # that see a key, by the head dim of V
 
 
 class Choice(NamedTuple):
@@ -82,11 +83,14 @@ def _choose_decode(problem: Problem, most_queries: int, workers: int) -> DecodeC
 def _transposes_in_kernel(problem: Problem) -> bool:
     """The kernel transposes a block of V each time that it reads it, and a pass before it only once."""
     inputs, sequences = problem.inputs, problem.sequences
-    if inputs.dtype != FP8 or inputs.transposed_v or round_up(inputs.value_dim, 32) % 128:
+    most_rows = _MOST_TRANSPOSING_ROWS.get(round_up(inputs.value_dim, 32))
+    if inputs.dtype != FP8 or inputs.transposed_v or most_rows is None:
         return False
     if sequences.paged:
         return problem.weights.keeps_fp8
-    return (sequences.longest_queries or inputs.queries) * inputs.group <= _MOST_TRANSPOSING_ROWS
+    queries, (left, right) = sequences.longest_queries or inputs.queries, problem.visibility.window
+    is_triangle = right == 0 and (sequences.longest_keys or inputs.keys) <= queries
+    return min(queries / (1 + is_triangle), left + right + 1) * inputs.group <= most_rows
 
 
 def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:
@@ -98,13 +102,15 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     else:
         parts = choose_parts(tiles, inputs.queries, inputs.keys, problem.visibility.window, workers)
     split = parts > 1 or sequences.paged
-    gathered = sequences.paged and inputs.k.shape[1] % _SMALLEST_BOX > 0
+    transposes_v = _transposes_in_kernel(problem)
+    gathered = sequences.paged and inputs.k.shape[1] % _SMALLEST_BOX > 0 and inputs.keys > inputs.k.shape[1]
+    widened = sequences.paged and inputs.k.itemsize == 1 and not transposes_v
+    unpages = (gathered or widened) and unpaging_pays(problem)
+    storage = None if unpages else inputs.k.dtype
     packed = split or sequences.ragged or packing > 1
-    own = {"packed": packed, "split": split, "gathered": gathered, "transposes_v": _transposes_in_kernel(problem)}
+    own = {"packed": packed, "split": split, "gathered": gathered and not unpages, "transposes_v": transposes_v}
     features = Features(**problem.switches(), **own)
     short_rows = not split and has_short_rows(keys, features.causal)
     precision = (problem.weights.quantizes, problem.weights.fast_softmax)
-    variant = choose_variant(
-        inputs.dtype, inputs.head_dim, inputs.value_dim, features, *precision, short_rows, inputs.k.dtype
-    )
-    return ForwardChoice(variant, packing, parts, decode_queries)
+    variant = choose_variant(inputs.dtype, inputs.head_dim, inputs.value_dim, features, *precision, short_rows, storage)
+    return ForwardChoice(variant, packing, parts, decode_queries, unpages)

@@ -11,6 +11,7 @@ from .kernels.decode import plan_decode
 from .kernels.forward import ForwardChoice, plan_forward
 from .kernels.quantize import plan_quantize
 from .kernels.short import plan_short
+from .kernels.unpage import plan_unpage
 from .problem import Problem
 
 
@@ -38,7 +39,9 @@ def _plan_passes_and_forward(
     problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec | None, builder: PlanBuilder
 ) -> None:
     inputs, sequences, variant = problem.inputs, problem.sequences, choice.variant
-    if variant.quantized:
+    if choice.unpages:
+        problem = plan_unpage(problem, variant.storage, choice.decode_queries, builder)
+    elif variant.quantized:
         # Sinks and parts are weighed against scores that have K's mean put back, which waits in the LSE.
         if lse is None and (variant.features.sinks or variant.features.split):
             lse = builder.scratch(problem.lse_shape, torch.float32)

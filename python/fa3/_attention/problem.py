@@ -51,9 +51,15 @@ class Problem(NamedTuple):
         # A tile would visit the blocks of all its heads. A paged request's bits must not depend on the batch's shape.
         if self.visibility.differs_by_head and (queries > GROUP_ROWS or self.sequences.paged):
             return 1
-        # A packed tile spans fewer tokens, and so fewer keys around a window.
         fills_better = ceil_div(queries * group, TILE_ROWS) < 0.9 * group * ceil_div(queries, TILE_ROWS)
-        return group if self.sequences.listed or self.visibility.windowed or fills_better else 1
+        # A packed tile spans fewer tokens, and so fewer hidden keys around a window or a diagonal.
+        return group if self.sequences.listed or self.visibility.windowed or fills_better or self._packs_diagonal else 1
+
+    @property
+    def _packs_diagonal(self) -> bool:
+        """The gain is small, so nothing may cost more: TMA must load the rows, and no hook read a head for each."""
+        is_plain = not (self.visibility.mask or self.weights.quantizes or self.scores.switches()["score_mod"])
+        return is_plain and self.visibility.window[1] == 0 and self.inputs.group.bit_count() == 1
 
     def prepared(self, builder: PlanBuilder) -> "Problem":
         """With what the policies read in the form that kernels take, which may take copies or launches."""

@@ -10,6 +10,7 @@ from ..._base.sizes import ceil_div, round_up
 from ..._base.spec import Spec
 from ..._jit.kernel import Launch
 from ..._operations.transpose import column_alignment
+from ..inputs import Inputs
 from ..problem import Problem
 from .forward_variant import ForwardVariant
 from .params import SCALE_FIELDS, fill_shared
@@ -23,15 +24,17 @@ class ForwardChoice(NamedTuple):
     packing: int = 1  # the query heads that share a tile's rows
     most_parts: int = 1  # that a tile is split into; in a dense batch, exactly so many
     decode_queries: int = 0  # requests with at most so many are left to the decode kernel
+    unpages: bool = False  # it reads a copy of the paged cache
 
 
 def plan_forward(problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
     """The inputs are readable and have the variant's dtypes. An FP8 V is transposed, unless the kernel does that."""
-    inputs, sequences, (variant, packing, parts, _) = problem.inputs, problem.sequences, choice
+    inputs, sequences, (variant, packing, parts, *_) = problem.inputs, problem.sequences, choice
     features, params = variant.features, variant.program.params()
     streams = inputs.batch * inputs.heads // packing
     row_tiles = count_tiles(inputs.queries * packing, sequences.ragged_count)
-    cluster_size = 1 if features.queued or features.split else choose_cluster_size(row_tiles, features.causal)
+    params.reads_keys_once = row_tiles == 1 and packing == inputs.group
+    cluster_size = 1 if features.queued or features.split else choose_cluster_size(row_tiles, features.causal, inputs.k)
     row_tiles = ceil_div(row_tiles, cluster_size) * (1 if features.listed else parts)
     workers = builder.gpu.resident_clusters(variant.program, cluster_size)
     if not features.listed or parts == 1:
@@ -44,7 +47,7 @@ def plan_forward(problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec |
     params.v_alignment = column_alignment(inputs.k.shape[1], sequences.ragged_count)
     if features.paged:
         params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
-    maps = _describe_rows(params, variant, inputs.q, out) | _describe_keys(params, variant, inputs.k, inputs.v)
+    maps = _describe_rows(params, variant, inputs.q, out) | _describe_keys(params, variant, inputs)
 
     launches = [plan_queue(params, builder, sequences)] if features.queued else []
     launches.append(Launch(variant.program, workers * cluster_size, cluster_size))
@@ -70,15 +73,16 @@ def _describe_rows(params: Any, variant: ForwardVariant, q: Spec, out: Spec) -> 
     return {"q": describe(q, GROUP_ROWS, variant.head_dim), "out": describe(out, WARP_ROWS, variant.value_dim)}
 
 
-def _describe_keys(params: Any, variant: ForwardVariant, k: Spec, v: Spec) -> dict[str, Any]:
+def _describe_keys(params: Any, variant: ForwardVariant, inputs: Inputs) -> dict[str, Any]:
     """The tensor maps of K and V. Each block of a cluster loads its share of a block of keys."""
+    k, v = inputs.k, inputs.v
     features, block_keys, share = variant.features, variant.tiling.block_keys, params.cluster_size
 
     def describe(spec: Spec, rows: int, columns: int, key_axis: int = 2) -> Any:
         return spec.tensor_map((1, rows, columns), key_axis if features.ragged and not features.paged else None)
 
     params.box_keys = block_keys // share
-    if features.paged:  # a box must lie in one page, and a window's blocks start at multiples of 16
+    if features.paged and inputs.keys > k.shape[1]:  # a box must lie in one page, and a window's blocks start at multiples of 16
         params.box_keys = math.gcd(k.shape[1], 16 if features.windowed else block_keys)
     if features.gathered:
         return {}

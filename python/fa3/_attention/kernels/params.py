@@ -37,7 +37,7 @@ _FIELDS = (
     *((name, ctypes.c_uint32) for name in ("heads", "streams", "streams_per_kv_head", "most_parts", "team_bits")),
     *((name, ctypes.c_int32) for name in ("q_units", "k_units", "v_units", "out_units")),  # of 16 bytes in a row
     *((name, ctypes.c_int32) for name in ("decode_queries", "cluster_size", "in_boxes", "box_keys")),
-    *((name, ctypes.c_int32) for name in ("section_keys", "v_alignment")),
+    *((name, ctypes.c_int32) for name in ("section_keys", "v_alignment", "reads_keys_once")),
 )
 
 

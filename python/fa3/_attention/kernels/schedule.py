@@ -2,6 +2,8 @@
 
 import ctypes
 
+from ..._base.spec import Spec
+
 
 class Schedule(ctypes.Structure):
     _fields_ = tuple(
@@ -23,12 +25,12 @@ class Schedule(ctypes.Structure):
     )
 
 
-def choose_cluster_size(row_tiles: int, causal: bool) -> int:
+def choose_cluster_size(row_tiles: int, causal: bool, k: Spec) -> int:
     """Two blocks that share their loads of K and V draw less power, which is what limits long sequences.
 
     They also both run as long as the longer of them, and an odd tile count leaves one idle.
     """
-    long_enough = row_tiles >= (64 if causal else 32)
+    long_enough = row_tiles >= (64 if causal else 32) or (k.shape[3] * k.itemsize % 32 > 0 and not causal)
     return 2 if long_enough and (row_tiles % 2 == 0 or row_tiles > 256) else 1
 
 

@@ -23,6 +23,7 @@ WARPS = 8
 SHORT_TOKENS = WARPS * WARP_ROWS
 FEW_STREAMS = 128  # which the other kernels finish in one wave, before bandwidth matters
 _WIDEST_HEAD = 128
+_MOST_FORWARD_CELLS = 128 * 64  # rows of Q and K, times channels
 _TERMS_BYTES = 8 * SHORT_TOKENS
 
 
@@ -86,7 +87,12 @@ def has_many_streams(problem: Problem) -> bool:
 
 
 def prefers_short_forward(problem: Problem) -> bool:
-    return has_many_streams(problem) and _fits(problem)
+    """The longer the sequences are, the more their tiles gain from the forward kernel's faster multiplies."""
+    inputs, count = problem.inputs, problem.sequences.ragged_count or 1
+    if not (has_many_streams(problem) and _fits(problem)):
+        return False
+    rows = min(inputs.queries / count * inputs.group, SHORT_TOKENS) + inputs.keys / count
+    return rows * min(max(inputs.head_dim, inputs.value_dim), 64) <= _MOST_FORWARD_CELLS
 
 
 def prefers_short_backward(problem: Problem) -> bool:
