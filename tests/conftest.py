@@ -38,6 +38,7 @@ def seed():
 def whole_tiles(monkeypatch):
     """Small problems run as large ones do: in the forward kernel, and unsplit."""
     monkeypatch.setattr("fa3._attention.choice.DECODE_ROWS", 0)
+    monkeypatch.setattr("fa3._attention.choice.prefers_short_forward", lambda _: False)
     monkeypatch.setattr("fa3._attention.choice.choose_parts", lambda *_: 1)
     monkeypatch.setattr("fa3._attention.choice.SLOTS_PER_WORKER", 0)
     forget_plans()

@@ -2,15 +2,18 @@
 
 import math
 import random
+from unittest import mock
 
 import torch
 
 import fa3
+from stand_in import forget_plans
 from support import (
     BF16,
     E5M2,
     FEATURES,
     FP8,
+    FP8_LSE_SLACK,
     FP16,
     TOLERANCE,
     compare,
@@ -94,8 +97,10 @@ class Batch:
         features = {name: value for name, value in options.items() if name in FEATURES}
         wanted = ragged_reference(*inputs, self.offsets, offsets_of(self.keys, "cpu"), **features)
         out, lse = self.run(**options)
-        # FP8 is widened exactly, so only the output's type matters.
-        compare((out, lse), wanted, TOLERANCE[out.dtype], softcap=options.get("softcap"))
+        if options.get("fp8"):
+            compare((out, lse), wanted, TOLERANCE[FP8], FP8_LSE_SLACK, options.get("softcap"))
+        else:  # FP8 is widened exactly, so only the output's type matters
+            compare((out, lse), wanted, TOLERANCE[out.dtype], softcap=options.get("softcap"))
         return out, lse
 
 
@@ -133,7 +138,7 @@ def random_batch(seed, device):
     return batch, {name: value for name, value in features.items() if pick.random() < 0.35}
 
 
-def run_bad_values(device):
+def run_bad_values(device, **options):
     """Nothing is promised of the results."""
     for storage, page_size in ((BF16, 16), (BF16, 3), (FP8, 16)):
         batch = Batch(device, [1, 200, 2, 1], [1500, 300, 40, 7], storage=storage, page_size=page_size)
@@ -143,7 +148,7 @@ def run_bad_values(device):
                 batch.table = wild[torch.randint(6, batch.table.shape)].to(device)
                 batch.lengths, batch.offsets = (torch.tensor(each).int().to(device) for each in (lengths, offsets))
                 for longest in (None, 1):
-                    batch.run(causal=True, max_seqlen_q=longest)
+                    batch.run(causal=True, max_seqlen_q=longest, **options)
 
 
 if __name__ == "__main__":
@@ -154,4 +159,10 @@ if __name__ == "__main__":
         for queries in (1, 40):
             Batch("cuda", queries, [page_size + 1], page_size=page_size).run()
     run_bad_values("cuda")
+    run_bad_values("cuda", batch_invariant=True)
+    for page_size in (3, 16):
+        Batch("cuda", [1, 200, 9], [40, 700, 300], dtype=FP8, page_size=page_size).run(causal=True, fp8=True)
+    with mock.patch("fa3._attention.choice.unpaging_pays", return_value=True):
+        forget_plans()
+        run_bad_values("cuda")
     torch.cuda.synchronize()

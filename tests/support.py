@@ -21,6 +21,8 @@ BF16, FP16, FP8, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torc
 TOLERANCE = {BF16: 0.005, FP16: 0.001, FP8: 0.03}
 QUANTIZED_TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
 _LSE_SLACK = (1e-4, 1e-5)  # absolute and relative
+# An FP8 row may be summed from rounded weights, each up to 1/16 off; its scores are summed in 14 bits.
+FP8_LSE_SLACK = (0.1, 1e-3)
 FEATURES = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "mask", "score_mod")
 
 all_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16, FP8], ids=["bf16", "fp16", "fp8"])
@@ -147,8 +149,7 @@ def check(q, k, v, *offsets, tolerance=None, **options):
     out, lse = (fa3.forward_varlen if offsets else fa3.forward)(q, k, v, *offsets, return_lse=True, **options)
     quantized = options.get("fp8") and q.dtype != FP8
     tolerance = tolerance or (QUANTIZED_TOLERANCE if quantized else TOLERANCE[q.dtype])
-    # An FP8 row may be summed from rounded weights, each up to 1/16 off; its scores are summed in 14 bits.
-    lse_slack = None if quantized else (0.1, 1e-3) if q.dtype == FP8 else _LSE_SLACK
+    lse_slack = None if quantized else FP8_LSE_SLACK if q.dtype == FP8 else _LSE_SLACK
     compare((out, lse), (want, want_lse), tolerance, lse_slack, options.get("softcap"))
     return out, lse
 

@@ -153,6 +153,17 @@ def test_divided_tiles(divide, dims, deterministic, parts):
     check_gradients(*dense, mask=mask.cuda(), **order)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize(("queries", "keys"), [(1500, 1500), (700, 1900), (1900, 700), (130, 130)])
+def test_mirrored_streams(dim, queries, keys):
+    inputs = make_inputs("cuda", batch=3, queries=queries, keys=keys, heads=24, dim=dim)
+    options = {"causal": True, "deterministic": True}
+    check_gradients(*inputs, **options)
+    first = run_backward(inputs, options)
+    assert all(all(map(torch.equal, first, run_backward(inputs, options))) for _ in range(5))
+
+
 @pytest.mark.parametrize("seed", SEEDS[:12])
 @pytest.mark.gpu
 def test_divided_tiles_with_random_features(divide, seed):

@@ -8,7 +8,13 @@ import torch
 import fa3
 from support import BF16, FP8, all_head_dims, both_masks, check, error, full, make_inputs, reference
 
-pytestmark = pytest.mark.usefixtures("whole_tiles")
+
+@pytest.fixture(autouse=True, params=["kernel", "pass"])
+def transposer(request, monkeypatch, whole_tiles):
+    """What transposes V. The pass is for many queries, and comes with larger blocks of keys."""
+    if request.param == "pass":
+        monkeypatch.setattr("fa3._attention.choice._few_rows_see_a_key", lambda _: False)
+
 
 both_softmaxes = pytest.mark.parametrize("fast", [False, True], ids=["default", "fast"])
 
@@ -116,8 +122,9 @@ def test_transposed_layout(device, dim, keys):
     assert torch.equal(stored, padded[..., order])
 
 
-def test_a_transposed_v_gives_the_same_bits(device):
-    q, k, v = make_inputs(device, FP8, keys=1100)
+@all_head_dims
+def test_a_transposed_v_gives_the_same_bits(device, dim):
+    q, k, v = make_inputs(device, FP8, keys=1100, dim=dim)
     assert torch.equal(fa3.forward(q, k, fa3.transpose_v(v)), fa3.forward(q, k, v))
 
 

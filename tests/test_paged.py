@@ -156,6 +156,20 @@ def test_batch_invariance(device, storage, queries, keys):
 
 
 @pytest.mark.gpu
+@both_caches
+@pytest.mark.parametrize("kv_heads", [1, 3, 8])
+def test_a_decoding_request_has_the_same_bits_in_any_company(storage, kv_heads):
+    keys = [9000, 1, 0, 257, 20000, *range(100, 3000, 41)]
+    batch = Batch("cuda", 2, keys, storage=storage, heads=(4 * kv_heads, kv_heads))
+    options = {"causal": True, "batch_invariant": True}
+    out, q = batch.check(**options)[0].unflatten(0, (-1, 2)), batch.q.unflatten(0, (-1, 2))
+    for some in (slice(1), slice(3, 5), slice(4, 5), slice(20, None)):
+        table = batch.table[some, : -(-max(keys[some]) // 16)]
+        alone = fa3.forward_paged(q[some], batch.k_cache, batch.v_cache, table, batch.lengths[some], **options)
+        assert torch.equal(alone, out[some])
+
+
+@pytest.mark.gpu
 def test_a_wrong_bound_on_the_queries_changes_no_result():
     Batch("cuda", *MIXED).check(causal=True, max_seqlen_q=1)
 
@@ -262,6 +276,7 @@ def test_the_host_check_names_the_request(device, monkeypatch, change, message):
         ({"num_splits": 2.0}, TypeError, "num_splits must be an integer"),
         ({"batch_invariant": 1}, TypeError, "batch_invariant must be True or False"),
         ({"max_seqlen_q": "1"}, TypeError, "max_seqlen_q must be an integer"),
+        ({"fp8": True}, ValueError, "fp8=True needs torch.float8_e4m3fn in q and the cache"),
         ({"q_descale": 2.0}, ValueError, "q_descale is only for"),
         ({"k_descale": 2.0}, ValueError, "k_descale is only for"),
         ({"mask": torch.ones(3, 1, 1, 16).bool()}, ValueError, "mask has shape"),

@@ -51,14 +51,16 @@ def test_dense_and_ragged_calls(stand_in, precompiled, seed):
     fa3.precompile(dtypes=[dtype], head_dims=[dims], causal=causal, features=features, fp8=fp8, fast_softmax=fast)
     trains = dtype != FP8 and bool({"backward", "deterministic", "precise_gradients"} & set(features))
     for _ in range(60):
-        batch, kv_heads, queries, keys = size(pick, 6), size(pick, 16), size(pick, 3000), size(pick, 20000)
+        batch, kv_heads, queries, keys = size(pick, 40), size(pick, 16), size(pick, 3000), size(pick, 20000)
         heads, lead = kv_heads * size(pick, 9), () if "varlen" in features else (batch,)
         shapes = ((queries, heads, dims[0]), (keys, kv_heads, dims[0]), (keys, kv_heads, dims[1]))
         inputs = [empty(*lead, *shape, dtype=dtype).requires_grad_(trains) for shape in shapes]
         options = random_options(pick, features, causal, batch, heads, keys) | {"fp8": fp8 and pick.random() < 0.5}
         options["fast_softmax"] = fast and (options["fp8"] or dtype == FP8) and pick.random() < 0.5
         options |= {name: name in features for name in ("deterministic", "precise_gradients")}
-        if lead:
+        if lead and dtype == FP8 and pick.random() < 0.3:
+            out = fa3.forward(*inputs[:2], fa3.transpose_v(inputs[2]), **options)
+        elif lead:
             out = fa3.forward(*inputs, **options)
         else:
             bounds = {"max_seqlen_q": pick.choice([None, size(pick, queries)]), "max_seqlen_k": size(pick, keys)}
@@ -73,20 +75,22 @@ def test_serving(stand_in, precompiled, seed):
     pick = random.Random(seed)
     dtype, storage = pick.choice([(BF16, None), (FP16, None), (BF16, FP8), (FP16, E5M2), (FP8, FP8), (FP8, None)])
     features = ["paged", *(name for name in OPTIONS if pick.random() < 0.4)]
-    fa3.precompile(dtypes=[dtype], head_dims=[64], causal=True, features=features, cache_dtype=storage)
+    dim, fp8 = pick.choice([64, 128, 256]), seed % 3 > 0
+    fa3.precompile(dtypes=[dtype], head_dims=[dim], causal=True, features=features, cache_dtype=storage, fp8=fp8)
     for _ in range(40):
         batch, kv_heads, page_size, pages = size(pick, 9), size(pick, 8), size(pick, 256), size(pick, 300)
-        caches = torch.empty(2, batch, page_size, kv_heads, 64, dtype=storage or dtype)
+        caches = torch.empty(2, batch, page_size, kv_heads, dim, dtype=storage or dtype)
         cache, heads = (*caches, empty(batch, pages), empty(batch)), kv_heads * size(pick, 20)
         options = random_options(pick, features, True, batch, heads, pages * page_size)
         options |= {"num_splits": pick.choice([0, 1, 4]), "batch_invariant": pick.random() < 0.2}
+        options["fp8"] = fp8 and dtype == FP8 and pick.random() < 0.5
         if "varlen" in features and pick.random() < 0.7:
             options |= {"cu_seqlens_q": empty(batch + 1), "max_seqlen_q": pick.choice([None, 1, 50])}
-            fa3.forward_paged(empty(size(pick, 2000), heads, 64, dtype=dtype), *cache, **options)
+            fa3.forward_paged(empty(size(pick, 2000), heads, dim, dtype=dtype), *cache, **options)
         else:
-            fa3.forward_paged(empty(batch, size(pick, 300), heads, 64, dtype=dtype), *cache, **options)
+            fa3.forward_paged(empty(batch, size(pick, 1000), heads, dim, dtype=dtype), *cache, **options)
         source = pick.choice([BF16, FP16, FP8]) if dtype == FP8 else dtype
-        new = torch.empty(batch, 1, kv_heads, 65, dtype=source)[..., 1:] if seed % 2 else caches[0, :, :1].to(source)
+        new = torch.empty(batch, 1, kv_heads, dim + 1, dtype=source)[..., 1:] if seed % 2 else caches[0, :, :1].to(source)
         fa3.append_kv(new, new, *cache)
     assert not missing(stand_in, precompiled)
 

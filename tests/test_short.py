@@ -8,6 +8,7 @@ import torch
 
 import fa3
 from gradients import check_gradients, run_backward
+from stand_in import forget_plans
 from support import BF16, FP8, FP16, both_masks, check, full, make_inputs, make_ragged, run_under_memcheck
 
 SEEDS = range(24)
@@ -56,19 +57,28 @@ def run_bad_offsets():
             run_backward([*inputs, q_offsets, k_offsets], {"max_seqlen_q": 8, "max_seqlen_k": 8})
 
 
+@pytest.fixture
+def at_any_length(monkeypatch):
+    """Also where the forward kernel is faster."""
+    monkeypatch.setattr("fa3._attention.kernels.short._MOST_FORWARD_CELLS", math.inf)
+    forget_plans()
+    yield
+    forget_plans()
+
+
 def titles(stand_in):
     return [launch.program.title for launch in stand_in.launches]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_each_pass_is_one_launch(stand_in, seed):
+def test_each_pass_is_one_launch(stand_in, at_any_length, seed):
     run_backward(*random_call(seed, "cpu"))
     attention = [title for title in titles(stand_in) if "mask" not in title or "masked" in title]
     assert len(attention) == 2 and all("short sequences" in title for title in attention)
 
 
 @pytest.mark.parametrize(
-    "change", [{"batch": 2}, {"queries": 129}, {"keys": 129}, {"dim": 136}, {"dtype": FP8}], ids=str
+    "change", [{"batch": 2}, {"queries": 65, "keys": 65}, {"queries": 129, "dim": 16}, {"keys": 129}, {"dim": 136}, {"dtype": FP8}], ids=str
 )
 def test_other_calls_are_left_to_the_other_kernels(stand_in, change):
     fa3.forward(*make_inputs("cpu", **{"batch": 70, "queries": 20, "keys": 20, "dim": 64} | change))
@@ -77,7 +87,7 @@ def test_other_calls_are_left_to_the_other_kernels(stand_in, change):
 
 def test_keys_that_grow_and_shrink_change_the_kernel(stand_in):
     q, k, v = make_inputs("cpu", batch=70, queries=1, keys=200, dim=64)
-    for keys in (20, 100, 129, 200, 128):
+    for keys in (20, 100, 129, 200, 127):
         fa3.forward(q, k[:, :keys], v[:, :keys])
     assert ["short" in title for title in titles(stand_in)] == [True, True, False, False, True]
     assert stand_in.launches[0].blocks < stand_in.launches[1].blocks
@@ -87,14 +97,14 @@ def test_keys_that_grow_and_shrink_change_the_kernel(stand_in):
 @both_masks
 @pytest.mark.parametrize("dims", DIMS, ids=str)
 @pytest.mark.parametrize("length", [8, 17, 33, 49, 65, 128])
-def test_lengths(length, dims, causal):
+def test_lengths(at_any_length, length, dims, causal):
     inputs = make_inputs("cuda", batch=45, queries=length, heads=3, dim=dims[0], value_dim=dims[1])
     check_both(*inputs, causal=causal)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_features_match_float64(seed):
+def test_random_features_match_float64(at_any_length, seed):
     arguments, options = random_call(seed, "cuda")
     check_both(*arguments, **options)
 
@@ -102,7 +112,7 @@ def test_random_features_match_float64(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("group", [5, 12, 71, 129])
 @pytest.mark.parametrize("queries", [1, 9])
-def test_group_sizes(group, queries):
+def test_group_sizes(at_any_length, group, queries):
     check_both(*make_inputs("cuda", batch=130, queries=queries, keys=40, heads=group, kv_heads=1, dim=64), causal=True)
 
 

@@ -14,6 +14,7 @@ import fa3
 
 from ..contenders import upstream_interface
 from ..features import FLEX_OPTIONS
+from ..shapes import FP8
 from .data import Data
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -39,7 +40,7 @@ def _on_pages(data: Data, function: Any, **options: Any) -> Attend:
 
 def _ours(data: Data) -> Iterator[Attend]:
     if data.case.page_size:
-        yield _on_pages(data, fa3.forward_paged, cache_seqlens=data.lengths)
+        yield _on_pages(data, fa3.forward_paged, cache_seqlens=data.lengths, fp8=data.case.dtype == FP8)
     else:
         yield _flash_style(data, fa3.forward, fa3.forward_varlen)
 

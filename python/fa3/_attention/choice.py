@@ -20,7 +20,7 @@ from .problem import MOST_PACKED_ROWS, Problem
 # launch of a merge but seldom fills the GPU.
 _DECODE_KEY_LIMITS = (256, 4096)
 _SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
-_MOST_TRANSPOSING_ROWS = {128: 2560, 256: 768}  # that see a key, by the head dim of V
+_MOST_TRANSPOSING_ROWS = {128: 1024, 256: 768}  # that see a key, by the head dim of V
 
 
 class Choice(NamedTuple):
@@ -80,17 +80,19 @@ def _choose_decode(problem: Problem, most_queries: int, workers: int) -> DecodeC
     return DecodeChoice(variant, most_parts if passed else 1, cluster_size, most_queries)
 
 
-def _transposes_in_kernel(problem: Problem) -> bool:
-    """The kernel transposes a block of V each time that it reads it, and a pass before it only once."""
-    inputs, sequences = problem.inputs, problem.sequences
-    most_rows = _MOST_TRANSPOSING_ROWS.get(round_up(inputs.value_dim, 32))
-    if inputs.dtype != FP8 or inputs.transposed_v or most_rows is None:
-        return False
-    if sequences.paged:
-        return problem.weights.keeps_fp8
-    queries, (left, right) = sequences.longest_queries or inputs.queries, problem.visibility.window
+def _few_rows_see_a_key(problem: Problem) -> bool:
+    inputs, sequences, (left, right) = problem.inputs, problem.sequences, problem.visibility.window
+    queries = sequences.longest_queries or inputs.queries
     is_triangle = right == 0 and (sequences.longest_keys or inputs.keys) <= queries
-    return min(queries / (1 + is_triangle), left + right + 1) * inputs.group <= most_rows
+    rows = min(queries / (1 + is_triangle), left + right + 1) * inputs.group
+    return rows <= _MOST_TRANSPOSING_ROWS[round_up(inputs.value_dim, 32)]
+
+
+def _suits_transposing(problem: Problem) -> bool:
+    """The kernel transposes a block of FP8 V each time that it reads it, and a pass before it only once."""
+    if problem.inputs.dtype != FP8 or round_up(problem.inputs.value_dim, 32) not in _MOST_TRANSPOSING_ROWS:
+        return False
+    return problem.weights.keeps_fp8 if problem.sequences.paged else _few_rows_see_a_key(problem)
 
 
 def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:
@@ -102,7 +104,8 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     else:
         parts = choose_parts(tiles, inputs.queries, inputs.keys, problem.visibility.window, workers)
     split = parts > 1 or sequences.paged
-    transposes_v = _transposes_in_kernel(problem)
+    may_transpose = _suits_transposing(problem)
+    transposes_v = may_transpose and not inputs.transposed_v
     gathered = sequences.paged and inputs.k.shape[1] % _SMALLEST_BOX > 0 and inputs.keys > inputs.k.shape[1]
     widened = sequences.paged and inputs.k.itemsize == 1 and not transposes_v
     unpages = (gathered or widened) and unpaging_pays(problem)
@@ -110,7 +113,9 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     packed = split or sequences.ragged or packing > 1
     own = {"packed": packed, "split": split, "gathered": gathered and not unpages, "transposes_v": transposes_v}
     features = Features(**problem.switches(), **own)
-    short_rows = not split and has_short_rows(keys, features.causal)
+    # Transposing takes small blocks, and a V that is transposed already must give the same bits.
+    small_blocks = may_transpose or (not split and has_short_rows(keys, features.causal))
     precision = (problem.weights.quantizes, problem.weights.fast_softmax)
-    variant = choose_variant(inputs.dtype, inputs.head_dim, inputs.value_dim, features, *precision, short_rows, storage)
+    dims = inputs.head_dim, inputs.value_dim
+    variant = choose_variant(inputs.dtype, *dims, features, *precision, small_blocks, storage)
     return ForwardChoice(variant, packing, parts, decode_queries, unpages)

@@ -19,12 +19,13 @@ from .._operations.append import APPEND, AppendCall
 from .._operations.merge import MERGE, MergeCall
 from .._operations.rotary import ROTARY, RotaryCall
 from .._operations.segment_gemm import SEGMENT_GEMM, GemmCall
+from .._operations.transpose import transposed_shape
 from ..sampling._calls import CHAIN, FILTER, ChainCall, FilterCall
 
 # The sizes lie on both sides of every threshold of the planners, and so far that the GPU's own size does not matter.
 # A test draws random calls, and fails if any of them needs a kernel that these do not.
 _GPU = Gpu(132, lambda _, size: 132 // size)
-_QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (128, 65536), (1, 512), (1, 4)
+_QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (48, 512, 65536), (1, 512), (1, 4, 32)
 _WINDOWS = (NO_WINDOW, (-1, 0), (100, 0), (30000, 0))  # a window that hides nothing, or only the future, is no window
 _PAGE_SIZES, _GEMM_WIDTHS = (1, 16), (64, 128, 256)
 _BACKWARD_FEATURES = {"backward", "deterministic", "precise_gradients"}
@@ -63,23 +64,31 @@ def _shapes(usage: Usage) -> Iterator[Call]:
         q, offsets = _tensor(dtype, *(1,) * (not ragged), queries, kv_heads * group, dims[0]), _integers(2)
         if "paged" not in usage.features:
             k, v = (_tensor(dtype, *(1,) * (not ragged), keys, kv_heads, dim) for dim in dims)
-            yield Call(q, k, v, kind="ragged", cu_seqlens_q=offsets, cu_seqlens_k=offsets) if ragged else Call(q, k, v)
+            call = Call(q, k, v, kind="ragged", cu_seqlens_q=offsets, cu_seqlens_k=offsets) if ragged else Call(q, k, v)
+            yield call
+            if ragged:
+                yield call._replace(max_seqlen_q=queries, max_seqlen_k=keys)
+            elif dtype == FP8:
+                yield call._replace(v=_tensor(FP8, *transposed_shape(v.shape)), v_size=(keys, dims[1]))
             continue
         for page_size in _PAGE_SIZES:
             k, v = (_tensor(usage.cache_dtype or dtype, 9, page_size, kv_heads, dim) for dim in dims)
             cache = {"kind": "paged", "page_table": _integers(1, keys // page_size), "cache_seqlens": _integers(1)}
-            yield Call(q.with_axes(4), k, v, **cache)  # also in a server with ragged batches, for pure decoding
-            if ragged:
-                yield Call(q, k, v, cu_seqlens_q=offsets, **cache)
+            call = Call(q.with_axes(4), k, v, **cache)  # also in a server with ragged batches, for pure decoding
+            for invariant in (False, True):
+                yield call._replace(batch_invariant=invariant)
+                if ragged:
+                    yield call._replace(q=q, cu_seqlens_q=offsets, batch_invariant=invariant)
 
 
 def _attention(usage: Usage) -> Iterator[Sample]:
     features, is_wide = usage.features, usage.dtype != FP8
     windows = _WINDOWS if "window_size" in features else (NO_WINDOW,)
+    multiplies_cache = not is_wide and usage.cache_dtype in (None, FP8)
     precisions = [
         (fp8, fast)
         for fp8, fast in itertools.product({False, usage.fp8}, {False, usage.fast_softmax})
-        if not (fast and not fp8 and is_wide) and not ("paged" in features and (fp8 or fast))
+        if not (fast and not fp8 and is_wide) and not ("paged" in features and (fast or (fp8 and not multiplies_cache)))
     ]
     for call, causal, window, (fp8, fast) in itertools.product(_shapes(usage), usage.causal, windows, precisions):
         heads = call.q.shape[-2]
