@@ -181,6 +181,23 @@ def test_many_requests(queries):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+def test_tiles_with_few_rows_among_full_ones(dtype, dims):
+    """A consumer that has no row converts the keys, and each worker changes between the two kinds of tile."""
+    queries, keys = [5, 16, 17, 40, 8, 33] * 30, [index * 97 % 700 for index in range(180)]
+    Batch("cuda", queries, keys, dtype=dtype, storage=FP8, dims=dims, heads=(12, 3)).check(causal=True, fp8=dtype == FP8)
+
+
+@pytest.mark.gpu
+@both_caches
+@pytest.mark.parametrize("dims", [(64, 64), (128, 64), (128, 128)], ids=str)
+def test_decoding_very_many_tiles(storage, dims):
+    keys = [3000, *(index * 37 % 300 for index in range(140))]
+    Batch("cuda", 1, keys, storage=storage, dims=dims, heads=(16, 8)).check(causal=True)
+
+
+@pytest.mark.gpu
 @both_kernels
 def test_a_cache_of_many_gigabytes(queries):
     batch = Batch("cuda", queries, [700, 1500], heads=(32, 8))

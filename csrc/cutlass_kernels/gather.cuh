@@ -8,9 +8,6 @@ namespace fa3 {
 // Writes zeros, and reads nothing, unless `present`. It takes no cache hint: with one, ptxas 13.0 can emit an illegal
 // instruction.
 CUTE_DEVICE void copy_unit_async(uint32_t to, char const* from, bool present) {
-#ifdef PF
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)); return;
-#endif
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
 }
 

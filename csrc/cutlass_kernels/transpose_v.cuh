@@ -3,9 +3,6 @@
 
 #include "csrc/cutlass_kernels/rows.cuh"
 
-#ifndef LD
-#define LD *
-#endif
 namespace fa3 {
 
 // The columns of a ragged sequence. They are padded with zeros to a run of 16.
@@ -68,11 +65,7 @@ CUTE_DEVICE void transpose_v(Params const& params) {
   using Tile = Transposer<Config::kHeadDim>;
   static_assert(Config::kThreads == Tile::kThreads);
   __shared__ Tile tile;
-#ifdef REV
-  uint32_t const block = gridDim.x - 1 - blockIdx.x;
-#else
-  uint32_t const block = blockIdx.x;
-#endif
+  uint32_t const block = gridDim.x - 1 - blockIdx.x;  // so that L2 still has what attention reads first
   int const head = block % params.out.heads;
   wait_for_previous_kernel();
   SequenceTile const place =
@@ -84,7 +77,7 @@ CUTE_DEVICE void transpose_v(Params const& params) {
   uint32_t keys[16];
   CUTE_UNROLL
   for (int i = 0; i < 16; ++i) {
-    keys[i] = first + i < place.span.length ? LD(reinterpret_cast<uint32_t const*>(from + i * params.v.token_stride)) : 0;
+    keys[i] = first + i < place.span.length ? *reinterpret_cast<uint32_t const*>(from + i * params.v.token_stride) : 0;
   }
   tile.template write<Config::kRagged>(keys, params.out, place, head);
 }

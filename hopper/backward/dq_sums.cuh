@@ -76,11 +76,6 @@ struct DqSender {
     uint32_t& tiles_past = sums().stats(visit.block).tiles_past;
     uint32_t const through = tiles_through<Traits>(params, visit);
     bool const stores = before == 0 && !params.starts_cleared;
-#ifdef RPOLL
-    if (before > 1) {
-      while (*static_cast<uint32_t volatile*>(&tiles_past) < before) continue;
-    } else
-#endif
     if (before > 0) {
       while (load_acquire(tiles_past) < (Traits::kDeterministic ? before : 1)) continue;
       asm volatile("fence.proxy.async.global;" ::: "memory");

@@ -13,19 +13,22 @@ CUTE_DEVICE Value& in_shared(uint32_t address) {
 }
 
 // A row's FP8 channels lie in its first half. Its panels go last to first, so none overwrites what is yet to be read.
-template <class Element, class Storage, int Keys, class Tile>
+// Reads run ahead of the writes, as far as the warp's registers allow.
+template <class Element, class Storage, int Keys, bool ManyRegisters, class Tile>
 CUTE_DEVICE void widen_rows(Tile& tile, int quarter) {
-  constexpr int eights = Keys / 32, count = eights * Tile::kPanels;
+  constexpr int eights = Keys / 32, count = eights * Tile::kPanels, ahead = ManyRegisters ? count : 1;
   // Rows r and r ^ 5 share a quarter of the warp, which keeps both reads and writes clear of bank conflicts.
   int const lane = lane_index(), row = quarter * (Keys / 4) + (lane / 8 ^ lane / 4 % 2 * 5), unit = lane % 4;
   auto panel_of = [](int nth) { return Tile::kPanels - 1 - nth / eights; };
   auto read = [&](int nth) { return in_shared<uint4>(tile.address(row, unit, nth % eights * 8, 4 * panel_of(nth))); };
-  uint4 next = read(0);
+  uint4 next[ahead];
+  CUTE_UNROLL
+  for (int nth = 0; nth < ahead; ++nth) next[nth] = read(nth);
   CUTE_UNROLL
   for (int nth = 0; nth < count; ++nth) {
-    uint4 const narrow = next;
-    if (nth + 1 < count) next = read(nth + 1);
-    __syncwarp();
+    uint4 const narrow = next[nth % ahead];
+    if (nth + ahead < count) next[nth % ahead] = read(nth + ahead);
+    if (nth == 0 || !ManyRegisters) __syncwarp();
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
       uint2 const low = widen_word<Element, Storage>(half ? narrow.z : narrow.x);
@@ -76,8 +79,17 @@ CUTE_DEVICE void transpose_panels(void* first_panel, int quarter) {
   }
 }
 
+// A tile that leaves the second consumer without rows has its blocks widened by that consumer.
+template <class Traits, class Params>
+CUTE_DEVICE bool consumer_widens(WorkTile const& tile, Params const& params) {
+  return Traits::kWidens && any_lane(rows_in<Traits>(tile, params) <= Traits::kGroupRows);
+}
+
+// The converter warps and that consumer meet at the end of such a tile, which keeps the former in step with the rings.
+CUTE_DEVICE void hand_back_converting() { asm volatile("bar.sync 3, 256;"); }
+
 // Converts Count quarters of each block, from `first` on.
-template <class Traits, int Count>
+template <class Traits, int Count, bool ManyRegisters = false>
 struct Converter {
   using Position = typename Traits::BlockRing::Position;
   using Storage = typename Traits::KvStorage;
@@ -87,14 +99,14 @@ struct Converter {
 
   CUTE_DEVICE void convert_keys(Position at) const {
     convert(shared.k_landed, shared.k_ring, at, [&](int quarter) {
-      widen_rows<typename Traits::Element, Storage, Traits::kKeys>(shared.k[at.stage], quarter);
+      widen_rows<typename Traits::Element, Storage, Traits::kKeys, ManyRegisters>(shared.k[at.stage], quarter);
     });
   }
 
   CUTE_DEVICE void convert_values(Position at) const {
     convert(shared.v_landed, shared.v_ring, at, [&](int quarter) {
       if constexpr (Traits::kWidens) {
-        widen_rows<typename Traits::Weight, Storage, Traits::kKeys>(shared.v[at.stage], quarter);
+        widen_rows<typename Traits::Weight, Storage, Traits::kKeys, ManyRegisters>(shared.v[at.stage], quarter);
       } else {
         transpose_panels<Traits::kValueDim / 128>(&shared.v[at.stage], quarter);
       }
@@ -107,8 +119,7 @@ struct Converter {
     __syncwarp();
     landed[at.stage].wait(at.phase);
     CUTE_NO_UNROLL
-    for (int nth = 0; nth < Count; ++nth) work(first + nth);
-    publish_as_warp(ring.full[at.stage]);
+    for (int nth = 0; nth < Count; ++nth) work(first + nth), publish_as_warp(ring.full[at.stage]);
   }
 };
 

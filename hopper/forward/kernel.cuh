@@ -14,8 +14,8 @@ CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Sh
     for (auto& ring : shared.q_ring) ring.init(4, io.q_writers());
     if (Traits::kMasked) shared.run_ring.init(Traits::kKeyWarps + Traits::kValueWarps);
     if (Traits::kQueued) shared.blocks_loaded = 0;
-    shared.k_ring.init(Traits::kGroups * params.cluster_size, Traits::kWidens ? Traits::kBlockConverters : Traits::kKeyWarps);
-    shared.v_ring.init(Traits::kGroups * params.cluster_size, Traits::kConverts ? Traits::kBlockConverters : Traits::kValueWarps);
+    shared.k_ring.init(Traits::kGroups * params.cluster_size, Traits::kWidens ? 4 : Traits::kKeyWarps);
+    shared.v_ring.init(Traits::kGroups * params.cluster_size, Traits::kConverts ? 4 : Traits::kValueWarps);
     for (int stage = 0; Traits::kConverts && stage < Traits::kStages; ++stage) {
       shared.k_landed[stage].init(1), shared.v_landed[stage].init(1);
     }

@@ -5,6 +5,7 @@
 // what limits the kernel.
 #pragma once
 
+#include "hopper/forward/converter.cuh"
 #include "hopper/forward/epilogue.cuh"
 #include "hopper/forward/gemms.cuh"
 #include "hopper/forward/logits.cuh"
@@ -31,8 +32,12 @@ class Consumer {
     if constexpr (Traits::kRests) {
       // The very first block of all takes no turn.
       for (bool takes_turn = false; block >= 0; takes_turn = true) {
-        if (takes_turn) turns.take(), turns.pass();
-        has_rows() ? work() : rest();
+        if (has_rows()) {
+          if (takes_turn) turns.take(), turns.pass();
+          work();
+        } else {
+          rest(takes_turn);
+        }
       }
     } else {
       work();
@@ -64,19 +69,26 @@ class Consumer {
     }
   }
 
-  // Passes on the open tile's turns and buffers.
-  CUTE_DEVICE void rest() {
+  // Passes on the open tile's turns and buffers, which it widens if they need that. V trails K by a block.
+  CUTE_DEVICE void rest(bool takes_turn) {
+    Converter<Traits, 1, true> const converter{shared, score_gemm.seat.warp};
+    auto pass_keys = [&] {
+      if constexpr (Traits::kWidens) converter.convert_keys(score_gemm.k_at);
+      if (!Traits::kWidens) score_gemm.wait_for_keys();
+      score_gemm.release_keys();
+    };
     shared.q_ring[turns.group].wait(score_gemm.q_at);
     score_gemm.release_queries_if_done(true, true);
+    pass_keys();
+    if (takes_turn) turns.take(), turns.pass();
     CUTE_NO_UNROLL
-    while (true) {
-      score_gemm.wait_for_keys();
-      score_gemm.release_keys();
-      value_gemm.wait_for_values();
+    for (; block >= 0; --block) {
+      if (block > 0) pass_keys();
+      Traits::kWidens ? converter.convert_values(value_gemm.at) : value_gemm.wait_for_values();
       value_gemm.release_values();
-      if (block-- == 0) break;
-      turns.take(), turns.pass();
+      if (block > 0) turns.take(), turns.pass();
     }
+    if (Traits::kWidens && Traits::kConverterWarps > 0) hand_back_converting();
     release_tile(work_at);
     work_at.advance();
     open_tile();

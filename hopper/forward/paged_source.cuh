@@ -10,9 +10,6 @@
 #include "csrc/cutlass_kernels/tma.cuh"
 #include "hopper/schedule/scheduler.cuh"
 
-#ifndef PGH
-#define PGH EVICT_NORMAL
-#endif
 namespace fa3 {
 
 template <class Traits, class Params>
@@ -60,7 +57,7 @@ struct PagedSource {
       if (!elect_one_sync()) continue;
       CUTE_UNROLL
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(CacheHint::PGH),
+        SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(CacheHint::EVICT_NORMAL),
                                to.panel(panel, row), panel_channels * panel, slot, head, page);
       }
     }

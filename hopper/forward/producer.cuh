@@ -72,7 +72,9 @@ struct Producer {
         return Traits::kWidens ? shared.k_landed[at.stage] : full;
       });
       if constexpr (Traits::kQueued) shared.blocks_loaded = loaded + 1;
-      if constexpr (Traits::kLoadersConvert && Traits::kWidens) converter(0).convert_keys(at);
+      if constexpr (Traits::kLoadersConvert && Traits::kWidens) {
+        if (!consumer_widens<Traits>(tile, params)) converter(0).convert_keys(at);
+      }
       help_with_v();
       ++loaded;
     });
@@ -87,7 +89,9 @@ struct Producer {
         FullBarrier& full = shared.v_ring.acquire(at);
         return Traits::kConverts ? shared.v_landed[at.stage] : full;
       });
-      if constexpr (Traits::kLoadersConvert) converter(0).convert_values(at);
+      if constexpr (Traits::kLoadersConvert) {
+        if (!consumer_widens<Traits>(tile, params)) converter(0).convert_values(at);
+      }
     }));
   }
 
@@ -95,13 +99,17 @@ struct Producer {
   CUTE_DEVICE void run_converter(int member) {
     uint32_t blocks = 0;
     for_each_tile<true>([&](WorkTile const& tile) {
+      uint32_t const end = blocks + tile.blocks;
+      if (consumer_widens<Traits>(tile, params)) return blocks = end, hand_back_converting();
+      if constexpr (Traits::kWidens) converter(member).convert_keys(Position::after(blocks));
       CUTE_NO_UNROLL
-      for (uint32_t const end = blocks + tile.blocks; blocks < end; ++blocks) {
-        if constexpr (Traits::kWidens) converter(member).convert_keys(Position::after(blocks));
-        if (blocks >= Traits::kWidens) converter(member).convert_values(Position::after(blocks - Traits::kWidens));
+      for (; blocks < end; ++blocks) {
+        if constexpr (Traits::kWidens) {
+          if (blocks + 1 < end) converter(member).convert_keys(Position::after(blocks + 1));
+        }
+        converter(member).convert_values(Position::after(blocks));
       }
     });
-    if (Traits::kWidens && blocks > 0) converter(member).convert_values(Position::after(blocks - 1));
   }
 
   CUTE_DEVICE auto converter(int member) const {

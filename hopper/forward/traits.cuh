@@ -7,9 +7,6 @@
 #include "hopper/schedule/scheduler.cuh"
 #include "hopper/softmax.cuh"
 
-#ifndef PGR
-#define PGR 1
-#endif
 namespace fa3 {
 
 // Up to 32 neighbouring blocks under a user's mask. Bit i stands for the block at first_key + i * kKeys.
@@ -49,7 +46,7 @@ struct ForwardTraits : ScoreTraits<Config> {
   // Whether blocks of V are converted after they have landed; with kWidens those of K are too.
   static constexpr bool kConverts = kWidens || Config::kTransposesV;
   static_assert(!Config::kTransposesV || (kFp8 && kKeys == 128 && Config::kValueDim % 128 == 0));
-  // Converting is dear, so there a consumer leaves the multiprocessor to it during a tile where it has no row.
+  // Converting is dear, so there a consumer multiplies nothing during a tile where it has no row.
   static constexpr bool kRests = Config::kPaged && kConverts;
 
   static constexpr int kGroups = 2;  // consumer warpgroups
@@ -65,7 +62,7 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr bool kManyLoaders = kProducerGroups == 2 && !kConverts;
   static constexpr int kKeyWarps = kManyLoaders ? 4 : 1, kValueWarps = kManyLoaders ? 2 : 1;
   static constexpr int kConsumerRegisters =
-      kProducerGroups == 2 || (PGR && Config::kPaged && Config::kValueDim <= 128) ? 232 : 240;
+      kProducerGroups == 2 || (Config::kPaged && Config::kMasked && Config::kValueDim <= 128) ? 232 : 240;
   static constexpr int kProducerRegisters = kConsumerRegisters == 232 && kProducerGroups == 1 ? 40 : 24;
 
   // A wgmma instruction covers 32 bytes of the inner dimension.

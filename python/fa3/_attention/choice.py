@@ -19,6 +19,7 @@ from .problem import MOST_PACKED_ROWS, Problem
 # Decoding keeps a tile whole up to the first number of keys. Up to the second a cluster may share it, which spares the
 # launch of a merge but seldom fills the GPU.
 _DECODE_KEY_LIMITS = (256, 4096)
+_MANY_DECODE_WAVES = 8  # of tiles; memory seldom holds so many long ones
 _SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
 _MOST_TRANSPOSING_ROWS = {128: 1024, 256: 768}  # that see a key, by the head dim of V
 
@@ -70,10 +71,11 @@ def _choose_decode(problem: Problem, most_queries: int, workers: int) -> DecodeC
     inputs, features = problem.inputs, shared_features(problem.switches())
     invariant, most_parts = problem.sequences.batch_invariant, problem.sequences.most_parts
     kinds = inputs.dtype, inputs.k.dtype, inputs.head_dim, inputs.value_dim
-    variant = choose_decode_variant(*kinds, features, invariant)
+    passed, tiles = decode_limits_passed(_longest_row(problem)), problem.sequences.count * inputs.kv_heads
+    has_short_tiles = tiles > workers * (_MANY_DECODE_WAVES if passed else 1) and not invariant
+    variant = choose_decode_variant(*kinds, features, invariant, has_short_tiles)
     if invariant:
         return DecodeChoice(variant, min(most_parts, most_fixed_parts(inputs.kv_heads, inputs.keys)), 1, most_queries)
-    passed, tiles = decode_limits_passed(_longest_row(problem)), inputs.batch * inputs.kv_heads
     # Large clusters leave some multiprocessors over.
     sizes = [size for size in (2, 4, 8) if (tiles + 2) * size <= workers]
     cluster_size = max(sizes, default=1) if passed == 1 and not problem.sequences.listed else 1

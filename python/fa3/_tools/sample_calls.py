@@ -25,7 +25,7 @@ from ..sampling._calls import CHAIN, FILTER, ChainCall, FilterCall
 # The sizes lie on both sides of every threshold of the planners, and so far that the GPU's own size does not matter.
 # A test draws random calls, and fails if any of them needs a kernel that these do not.
 _GPU = Gpu(132, lambda _, size: 132 // size)
-_QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (48, 512, 65536), (1, 512), (1, 4, 32)
+_QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (48, 512, 65536), (1, 2048), (1, 4, 32)
 _WINDOWS = (NO_WINDOW, (-1, 0), (100, 0), (30000, 0))  # a window that hides nothing, or only the future, is no window
 _PAGE_SIZES, _GEMM_WIDTHS = (1, 16), (64, 128, 256)
 _BACKWARD_FEATURES = {"backward", "deterministic", "precise_gradients"}

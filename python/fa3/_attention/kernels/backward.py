@@ -11,7 +11,7 @@ from ..._base.spec import Spec, address_of
 from ..._jit.kernel import Launch
 from ..._jit.program import Program
 from ..problem import Problem
-from .backward_schedule import divide_work
+from .backward_schedule import divide_work, mirrors
 from .backward_variant import (
     PASS_THREADS,
     ROW_TERMS_KEYS,
@@ -128,6 +128,7 @@ def _fill_phases(params: Any, problem: Problem, tiling: BackwardTiling, multipro
     for index, (streams, parts, section) in enumerate((body, tail)):
         params.phases[index] = Phase(index * body.streams, parts, streams * parts, min(section, streams * parts))
     params.key_tiles = count_tiles(problem.inputs.keys, problem.sequences.ragged_count, tiling.tile_keys)
+    params.mirrored_streams = body.streams * mirrors(problem)
     params.first_divided = body.streams * (body.parts == 1)
     params.tile_slots = tail.parts if problem.deterministic else 1
     params.divided_tiles = params.key_tiles * sum(each.streams for each in (body, tail) if each.parts > 1)

@@ -40,6 +40,7 @@ class _Work(NamedTuple):
     workers: int
     tiling: BackwardTiling
     deterministic: bool
+    mirrored: bool
 
     @property
     def mean(self) -> float:
@@ -69,6 +70,8 @@ class _Work(NamedTuple):
     def section(self, parts: int) -> int:
         """Enough strands that a tile starts as far behind the one whose dQ it follows as it has to stay."""
         visits_behind = 1 if not self.deterministic else 2 if self.tiling.wide else 1.5
+        if self.mirrored:  # a tile then starts behind by itself
+            visits_behind /= 4
         strands = max(round(visits_behind * self.workers / (self.mean / parts + self.tile_cost(parts))), 1)
         if not self.deterministic or self.is_uneven or self.tiling.wide:
             return strands
@@ -118,7 +121,15 @@ def divide_work(problem: Problem, tiling: BackwardTiling, workers: int) -> tuple
             yield inputs.group * max(ceil_div(end, tiling.block_queries) - begin // tiling.block_queries, 1)
 
     visits = sum((tuple(visits_of(*lengths)) * count for count, *lengths in _likely_lengths(problem)), ())
-    return _divide(_Work(visits, inputs.batch * inputs.kv_heads, inputs.group, workers, tiling, problem.deterministic))
+    streams, order = inputs.batch * inputs.kv_heads, (problem.deterministic, mirrors(problem))
+    return _divide(_Work(visits, streams, inputs.group, workers, tiling, *order))
+
+
+def mirrors(problem: Problem) -> bool:
+    """Whether all streams but the last few run the other way round. With groups that would overflow L2."""
+    inputs, visibility = problem.inputs, problem.visibility
+    is_triangle = visibility.causal and not visibility.mask and not problem.sequences.ragged
+    return problem.deterministic and is_triangle and inputs.group == 1 and 2 * inputs.queries > inputs.keys
 
 
 def _likely_lengths(problem: Problem) -> list[tuple[int, ...]]:

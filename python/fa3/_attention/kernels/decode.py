@@ -23,6 +23,7 @@ DECODE_ROWS = 16
 _WIDEST_TEAM = 8
 _SHORTEST_PART, _FIXED_PIECES, _MOST_FIXED_PARTS = 256, 256, 64  # keys; parts of a request, and of one tile
 _RING_BYTES = 128 * 1024  # of all warps
+_PAIRED_RING_BYTES = 80 * 1024  # so much that no third block fits, as some multiprocessors would then get too few
 # All that changes when a dense K and V grow.
 KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for axis in ("batch", "token", "head")))
 
@@ -31,11 +32,15 @@ class DecodeTiling(NamedTuple):
     block_keys: int
     stages: int
     warps: int
+    resident_blocks: int = 1
 
 
-def _choose_tiling(key_bytes: int) -> DecodeTiling:
+def _choose_tiling(key_bytes: int, short_tiles: bool) -> DecodeTiling:
     """`key_bytes` counts K and V. Short rows cost more instructions for each byte, which takes more warps."""
     block_keys, warps = 32 if key_bytes <= 512 else 16, 8 if key_bytes <= 256 else 4
+    if short_tiles and key_bytes <= 512:  # of two blocks, one loads while the other is between tiles
+        block_keys = 16 if key_bytes > 256 else 32
+        return DecodeTiling(block_keys, ceil_div(_PAIRED_RING_BYTES, 4 * block_keys * key_bytes), 4, 2)
     return DecodeTiling(block_keys, min(ceil_div(_RING_BYTES, warps * block_keys * key_bytes), 4), warps)
 
 
@@ -93,10 +98,16 @@ class DecodeVariant:
 
 @functools.lru_cache(maxsize=512)
 def choose_decode_variant(
-    dtype: torch.dtype, storage: torch.dtype, head_dim: int, value_dim: int, features: Features, invariant: bool = False
+    dtype: torch.dtype,
+    storage: torch.dtype,
+    head_dim: int,
+    value_dim: int,
+    features: Features,
+    invariant: bool = False,
+    short_tiles: bool = False,
 ) -> DecodeVariant:
     head_dim, value_dim = (round_up(dim, 32 // storage.itemsize) for dim in (head_dim, value_dim))
-    tiling = _choose_tiling(_row_bytes(head_dim, storage) + _row_bytes(value_dim, storage))
+    tiling = _choose_tiling(_row_bytes(head_dim, storage) + _row_bytes(value_dim, storage), short_tiles)
     return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling, invariant)
 
 
@@ -122,7 +133,7 @@ def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | N
         launches = [Launch(variant.program, inputs.batch * inputs.kv_heads * choice.cluster_size, choice.cluster_size)]
     else:
         team = math.gcd(inputs.kv_heads, _WIDEST_TEAM)
-        workers = max(builder.gpu.multiprocessors // team, 1) * team
+        workers = max(builder.gpu.multiprocessors * variant.tiling.resident_blocks // team, 1) * team
         params.team_bits = team.bit_length() - 1
         launches = [Launch(variant.program, workers)]
         if choice.most_parts > 1:

@@ -34,7 +34,8 @@ def plan_forward(problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec |
     streams = inputs.batch * inputs.heads // packing
     row_tiles = count_tiles(inputs.queries * packing, sequences.ragged_count)
     params.reads_keys_once = row_tiles == 1 and packing == inputs.group
-    cluster_size = 1 if features.queued or features.split else choose_cluster_size(row_tiles, features.causal, inputs.k)
+    key_bytes, may_share = inputs.k.shape[3] * inputs.k.itemsize, not (features.queued or features.split)
+    cluster_size = choose_cluster_size(row_tiles, features.causal, key_bytes) if may_share else 1
     row_tiles = ceil_div(row_tiles, cluster_size) * (1 if features.listed else parts)
     workers = builder.gpu.resident_clusters(variant.program, cluster_size)
     if not features.listed or parts == 1:

@@ -2,8 +2,6 @@
 
 import ctypes
 
-from ..._base.spec import Spec
-
 
 class Schedule(ctypes.Structure):
     _fields_ = tuple(
@@ -25,12 +23,15 @@ class Schedule(ctypes.Structure):
     )
 
 
-def choose_cluster_size(row_tiles: int, causal: bool, k: Spec) -> int:
-    """Two blocks that share their loads of K and V draw less power, which is what limits long sequences.
+def choose_cluster_size(row_tiles: int, causal: bool, key_bytes: int) -> int:
+    """Two blocks that share their loads of K and V draw less power, which is what limits long sequences. Rows that
+    fill no whole lines of L2 are dearer to load, and those that fill no whole sectors far dearer.
 
-    They also both run as long as the longer of them, and an odd tile count leaves one idle.
+    The two also both run as long as the longer of them, and an odd tile count leaves one idle.
     """
-    long_enough = row_tiles >= (64 if causal else 32) or (k.shape[3] * k.itemsize % 32 > 0 and not causal)
+    if key_bytes % 32:
+        return 2 if row_tiles % 2 == 0 or row_tiles > 5 else 1
+    long_enough = row_tiles >= (64 if causal else 6 if key_bytes > 128 and key_bytes % 128 else 32)
     return 2 if long_enough and (row_tiles % 2 == 0 or row_tiles > 256) else 1
 
 

@@ -15,7 +15,7 @@ from ..problem import Problem
 
 _BLOCK_TOKENS = 16
 # The rows that must see a key for its copy to pay. Above head dim 128 there are no warps to spare for the alternative.
-_FEWEST_ROWS, _FEWEST_WIDE_ROWS = 4096, 1024
+_FEWEST_ROWS, _FEWEST_WIDE_ROWS = 3000, 400
 _MOST_OUTPUTS = 4  # the copy has room for full rows of the page table, and may be so many times as large as the output
 
 
@@ -44,7 +44,9 @@ def unpage_program(storage: torch.dtype, dtype: torch.dtype) -> Program:
 def unpaging_pays(problem: Problem) -> bool:
     inputs, sequences = problem.inputs, problem.sequences
     queries = inputs.batch * inputs.queries / sequences.count
-    rows = min(queries, sum(problem.visibility.window) + 1) * inputs.group
+    left, right = problem.visibility.window
+    hidden = min(queries / inputs.keys, 1) / 2 if right == 0 else 0
+    rows = min(queries * (1 - hidden), left + right + 1) * inputs.group
     fits = inputs.keys * (inputs.head_dim + inputs.value_dim) <= _MOST_OUTPUTS * queries * inputs.group * inputs.value_dim
     is_dear = rows >= (_FEWEST_ROWS if inputs.value_dim <= 128 else _FEWEST_WIDE_ROWS)
     return is_dear and fits and not sequences.batch_invariant
