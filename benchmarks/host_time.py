@@ -14,7 +14,7 @@ from .feature_cases import GROUPS
 from .shapes import FP8, Shape
 
 _ROUNDS, _CALLS = 41, 100
-SDPA, SDPA_STEP = "torch SDPA", "torch SDPA, forward and backward"
+SDPA = "torch SDPA"
 Calls = dict[str, Callable[[int], object]]  # each takes which of two sets of inputs to use
 _sdpa: Any = torch.nn.functional.scaled_dot_product_attention
 
@@ -68,20 +68,20 @@ def _decode() -> Calls:
     }
 
 
-def _steps() -> Calls:
-    ours: Any = [[_random(1, 128, 4, 128).requires_grad_() for _ in "qkv"] for _ in range(2)]
+def _steps(tokens: int) -> Calls:
+    ours: Any = [[_random(1, tokens, 4, 128).requires_grad_() for _ in "qkv"] for _ in range(2)]
     theirs = [[x.detach().transpose(1, 2).requires_grad_() for x in inputs] for inputs in ours]
-    dout = _random(1, 128, 4, 128)
-    their_dout = dout.transpose(1, 2)
+    dout = _random(1, tokens, 4, 128)
+    their_dout, step = dout.transpose(1, 2), f"forward and backward, {tokens} tokens"
     return {
-        SDPA_STEP: lambda i: torch.autograd.grad(_sdpa(*theirs[i], is_causal=True), theirs[i], their_dout),
-        "forward and backward": lambda i: torch.autograd.grad(fa3.forward(*ours[i], causal=True), ours[i], dout),
+        f"{SDPA}, {step}": lambda i: torch.autograd.grad(_sdpa(*theirs[i], is_causal=True), theirs[i], their_dout),
+        step: lambda i: torch.autograd.grad(fa3.forward(*ours[i], causal=True), ours[i], dout),
     }
 
 
 def host_microseconds() -> dict[str, float]:
     """The tensors are tiny, so that the GPU keeps up; and they alternate, so that no address stays the same."""
-    calls = _prefill() | _decode() | _steps()
+    calls = _prefill() | _decode() | _steps(128) | _steps(256)
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(1 + _ROUNDS):
         for name, call in calls.items():
@@ -95,7 +95,8 @@ def host_microseconds() -> dict[str, float]:
 
 def host_lines() -> list[list[str]]:
     timed = host_microseconds()
-    return [
-        [name, f"{us:.1f} us", f"{us / timed[SDPA_STEP if 'backward' in name else SDPA]:.2f}x"]
-        for name, us in timed.items()
-    ]
+    lines, baseline = [], timed[SDPA]
+    for name, us in timed.items():
+        baseline = us if name.startswith(SDPA) else baseline  # each is compared with the SDPA before it
+        lines.append([name, f"{us:.1f} us", f"{us / baseline:.2f}x"])
+    return lines

@@ -12,8 +12,8 @@ FORMAT_VERSION = 1
 PEERS = ("cudnn", "upstream")
 
 # Dense tensor-core TFLOPs/s by bytes per element, and TB/s, from NVIDIA's data sheets.
-_PEAK_TFLOPS = {2: 989.0, 1: 1979.0}
-_PEAK_BANDWIDTH = {"NVIDIA H100 80GB HBM3": 3.35, "NVIDIA H200": 4.8}
+PEAK_TFLOPS = {2: 989.0, 1: 1979.0}
+PEAK_BANDWIDTH = {"NVIDIA H100 80GB HBM3": 3.35, "NVIDIA H200": 4.8}
 
 
 @dataclass
@@ -39,11 +39,11 @@ class Row:
         return self.tflops(name) / max(peers) if peers and name in self.measurements else None
 
     def roofline_tflops(self, gpu: str) -> float | None:
-        if gpu not in _PEAK_BANDWIDTH:
+        if gpu not in PEAK_BANDWIDTH:
             return None
         dtype = DTYPES[self.dtype]
         return min(
-            _PEAK_TFLOPS[dtype.itemsize], _PEAK_BANDWIDTH[gpu] * self.shape.flops / self.shape.least_bytes(dtype)
+            PEAK_TFLOPS[dtype.itemsize], PEAK_BANDWIDTH[gpu] * self.shape.flops / self.shape.least_bytes(dtype)
         )
 
 

@@ -67,7 +67,7 @@ def test_a_peer_counts_with_its_fastest_right_form(monkeypatch, capsys):
             self.call = call
             call()
 
-    def race(bursts):
+    def race(bursts, _pace):
         for burst in bursts.values():
             burst.call()
         return {name: {"peer 0": 3.0, "peer 1": 1.0, "peer 2": 2.0}.get(name, 4.0) for name in bursts}

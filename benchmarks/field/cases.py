@@ -53,40 +53,40 @@ class Case:
         return (key <= position) & (key > position - self.window) if self.window else key <= position
 
 
-def _dense(title: str, batch: int, length: int, heads: int, kv_heads: int, dim: int, **rest: Any) -> Case:
+def dense(title: str, batch: int, length: int, heads: int, kv_heads: int, dim: int, **rest: Any) -> Case:
     keys, value_dim = rest.pop("keys", length), rest.pop("value_dim", dim)
     return Case(title, (length,) * batch, (keys,) * batch, heads, kv_heads, dim, value_dim, **rest)
 
 
-def _encoder(title: str, batch: int, length: int, heads: int, dim: int, **rest: Any) -> Case:
-    return _dense(title, batch, length, heads, heads, dim, causal=False, **rest)
+def encoder(title: str, batch: int, length: int, heads: int, dim: int, **rest: Any) -> Case:
+    return dense(title, batch, length, heads, heads, dim, causal=False, **rest)
 
 
-def _paged(title: str, batch: int, queries: int, keys: int, heads: tuple[int, int, int], **rest: Any) -> Case:
-    return _dense(title, batch, queries, *heads, keys=keys, **{"page_size": 16} | rest)
+def paged(title: str, batch: int, queries: int, keys: int, heads: tuple[int, int, int], **rest: Any) -> Case:
+    return dense(title, batch, queries, *heads, keys=keys, **{"page_size": 16} | rest)
 
 
 _LLAMA_HEADS = (32, 8, 128)
-_LLAMA = _dense("Llama 8k", 1, 8192, *_LLAMA_HEADS)
+_LLAMA = dense("Llama 8k", 1, 8192, *_LLAMA_HEADS)
 _PACKED = Case("documents", _DOCUMENTS, _DOCUMENTS, ragged=True)
-_DEEPSEEK = _dense("DeepSeek", 1, 4096, 128, 128, 192, value_dim=128)
-_GPT_OSS = _dense("gpt-oss full", 1, 8192, 64, 8, 64)
+_DEEPSEEK = dense("DeepSeek", 1, 4096, 128, 128, 192, value_dim=128)
+_GPT_OSS = dense("gpt-oss full", 1, 8192, 64, 8, 64)
 _GPT_OSS_WINDOW = replace(_GPT_OSS, title="gpt-oss window 128", window=128)
-_FLUX = _encoder("Flux", 1, 4608, 24, 128)
-_VIT = _encoder("ViT-B 197", 256, 197, 12, 64)
+_FLUX = encoder("Flux", 1, 4608, 24, 128)
+_VIT = encoder("ViT-B 197", 256, 197, 12, 64)
 
 _TRAINED = [
     _LLAMA,
-    _dense("Llama 4 x 2k", 4, 2048, *_LLAMA_HEADS),
-    _dense("Llama, one KV head a GPU", 1, 8192, 8, 1, 128),
+    dense("Llama 4 x 2k", 4, 2048, *_LLAMA_HEADS),
+    dense("Llama, one KV head a GPU", 1, 8192, 8, 1, 128),
     replace(_LLAMA, title="Llama deterministic", deterministic=True),
     _PACKED,
     _DEEPSEEK,
-    _dense("Gemma", 2, 8192, 8, 4, 256),
-    _dense("Phi d96", 2, 4096, 32, 32, 96),
+    dense("Gemma", 2, 8192, 8, 4, 256),
+    dense("Phi d96", 2, 4096, 32, 32, 96),
     _GPT_OSS,
     _GPT_OSS_WINDOW,
-    _dense("GPT-2", 32, 1024, 12, 12, 64),
+    dense("GPT-2", 32, 1024, 12, 12, 64),
     _FLUX,
     _VIT,
 ]
@@ -94,39 +94,39 @@ GROUPS = {
     "training": [replace(case, train=True) for case in _TRAINED],
     "forward": [
         _LLAMA,
-        _dense("Llama 2k", 1, 2048, *_LLAMA_HEADS),
-        _dense("Llama 512", 1, 512, *_LLAMA_HEADS),
-        _dense("Llama 4k, 4/1 heads", 1, 4096, 4, 1, 128),
+        dense("Llama 2k", 1, 2048, *_LLAMA_HEADS),
+        dense("Llama 512", 1, 512, *_LLAMA_HEADS),
+        dense("Llama 4k, 4/1 heads", 1, 4096, 4, 1, 128),
         _PACKED,
         _GPT_OSS,
         _GPT_OSS_WINDOW,
-        _dense("Gemma window 1k", 1, 16384, 8, 4, 256, window=1024),
-        _dense("Qwen3-Next", 1, 8192, 16, 2, 256),
+        dense("Gemma window 1k", 1, 16384, 8, 4, 256, window=1024),
+        dense("Qwen3-Next", 1, 8192, 16, 2, 256),
         _DEEPSEEK,
         _FLUX,
-        _encoder("Wan cross", 1, 32760, 40, 128, keys=512),
-        _encoder("SDXL", 2, 4096, 10, 64),
-        _encoder("SDXL cross", 2, 4096, 10, 64, keys=77),
-        _encoder("temporal 24", 4096, 24, 10, 64),
-        _encoder("Swin 49", 4096, 49, 4, 32),
-        _encoder("BERT 128", 256, 128, 12, 64),
+        encoder("Wan cross", 1, 32760, 40, 128, keys=512),
+        encoder("SDXL", 2, 4096, 10, 64),
+        encoder("SDXL cross", 2, 4096, 10, 64, keys=77),
+        encoder("temporal 24", 4096, 24, 10, 64),
+        encoder("Swin 49", 4096, 49, 4, 32),
+        encoder("BERT 128", 256, 128, 12, 64),
         _VIT,
-        _encoder("SigLIP d72", 32, 729, 16, 72),
-        _encoder("Whisper", 16, 1500, 20, 64),
-        _encoder("Qwen-VL windows", 256, 64, 16, 80, ragged=True),
+        encoder("SigLIP d72", 32, 729, 16, 72),
+        encoder("Whisper", 16, 1500, 20, 64),
+        encoder("Qwen-VL windows", 256, 64, 16, 80, ragged=True),
     ],
     "serving": [
-        _paged("decode 64 x 4k", 64, 1, 4096, _LLAMA_HEADS),
-        _paged("decode 256 x 256", 256, 1, 256, _LLAMA_HEADS),
-        _paged("decode 1 x 32k", 1, 1, 32768, _LLAMA_HEADS),
-        _paged("decode, 4 queries", 64, 4, 4096, (64, 4, 128)),
-        _paged("decode, FP8 cache", 64, 1, 4096, _LLAMA_HEADS, storage=FP8),
-        _paged("decode, 8 queries, FP8 cache", 64, 8, 4096, _LLAMA_HEADS, storage=FP8),
-        _paged("decode gpt-oss", 64, 1, 8192, (64, 8, 64)),
-        _paged("decode Gemma", 64, 1, 4096, (8, 4, 256)),
-        _paged("prefill", 2, 8192, 8192, _LLAMA_HEADS),
-        _paged("prefill, page 1", 2, 8192, 8192, _LLAMA_HEADS, page_size=1),
-        _paged("prefill, all FP8", 2, 8192, 8192, _LLAMA_HEADS, storage=FP8, dtype=FP8),
+        paged("decode 64 x 4k", 64, 1, 4096, _LLAMA_HEADS),
+        paged("decode 256 x 256", 256, 1, 256, _LLAMA_HEADS),
+        paged("decode 1 x 32k", 1, 1, 32768, _LLAMA_HEADS),
+        paged("decode, 4 queries", 64, 4, 4096, (64, 4, 128)),
+        paged("decode, FP8 cache", 64, 1, 4096, _LLAMA_HEADS, storage=FP8),
+        paged("decode, 8 queries, FP8 cache", 64, 8, 4096, _LLAMA_HEADS, storage=FP8),
+        paged("decode gpt-oss", 64, 1, 8192, (64, 8, 64)),
+        paged("decode Gemma", 64, 1, 4096, (8, 4, 256)),
+        paged("prefill", 2, 8192, 8192, _LLAMA_HEADS),
+        paged("prefill, page 1", 2, 8192, 8192, _LLAMA_HEADS, page_size=1),
+        paged("prefill, all FP8", 2, 8192, 8192, _LLAMA_HEADS, storage=FP8, dtype=FP8),
         Case("a 2k chunk with 63 decodes", (2048, *[1] * 63), (6144, *[3000] * 63), ragged=True, page_size=16),
     ],
 }

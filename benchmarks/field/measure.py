@@ -11,7 +11,7 @@ import torch
 from ..measure import reason_for
 from ..serving_cases import ROTATED_BYTES
 from ..shapes import FP8
-from ..timing import Burst, race
+from ..timing import BURSTS, Burst, Pace, race
 from .cases import Case
 from .contenders import CONTENDERS, Attend, step
 from .data import Data, Exact
@@ -65,7 +65,7 @@ def _entrants(contenders: Sequence[str], copies: list[Data]) -> dict[str, tuple[
     return entrants
 
 
-def measure(case: Case, peers: Sequence[str], device: str = "cuda") -> dict[str, Timing]:
+def measure(case: Case, peers: Sequence[str], device: str = "cuda", pace: Pace = BURSTS) -> dict[str, Timing]:
     # A server finds none of its cache in L2, so that is read from several equal copies in turn.
     copies = [Data(case, device) for _ in range(math.ceil(ROTATED_BYTES / case.kv_bytes) if case.page_size else 1)]
     torch.use_deterministic_algorithms(case.deterministic)  # SDPA has no switch of its own
@@ -74,7 +74,7 @@ def measure(case: Case, peers: Sequence[str], device: str = "cuda") -> dict[str,
         entrants = _entrants(["fa3", *peers], copies)
     finally:
         torch.use_deterministic_algorithms(False)
-    timed, exact = race({name: burst for name, (burst, _) in entrants.items()}), Exact(copies[0])
+    timed, exact = race({name: burst for name, (burst, _) in entrants.items()}, pace), Exact(copies[0])
     found: dict[str, Timing] = {}
     for entrant, (_, results) in entrants.items():
         name = entrant.split()[0]

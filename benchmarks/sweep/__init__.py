@@ -1,0 +1,1 @@
+"""Sweeps of one size at a time, to find the steps in fa3's speed."""
