@@ -181,7 +181,7 @@ def test_many_requests(queries):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
 def test_tiles_with_few_rows_among_full_ones(dtype, dims):
     """A consumer that has no row converts the keys, and each worker changes between the two kinds of tile."""

@@ -62,7 +62,11 @@ class Consumer {
       WorkPosition const done_at = work_at;
       RowSoftmax done = softmax;
       work_at.advance();
-      if (!open_tile() || !has_rows()) return very_last_step(done_at, done);
+      if (!open_tile() || !has_rows()) {
+        // The output leaves through Q's buffer, where the next tile's queries must not land on it.
+        if (Traits::kRests && Traits::kStagesOutputInQ && block >= 0) shared.q_ring[turns.group].wait(score_gemm.q_at);
+        return very_last_step(done_at, done);
+      }
       first_step_fitted<Traits::kNarrowKeys>(done);
       close_tile(done_at, done);
       score_gemm.release_queries_if_done(false, block == 0);

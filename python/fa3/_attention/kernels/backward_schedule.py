@@ -70,14 +70,16 @@ class _Work(NamedTuple):
     def section(self, parts: int) -> int:
         """Enough strands that a tile starts as far behind the one whose dQ it follows as it has to stay."""
         visits_behind = 1 if not self.deterministic else 2 if self.tiling.wide else 1.5
-        if self.mirrored:  # a tile then starts behind by itself
-            visits_behind /= 4
         strands = max(round(visits_behind * self.workers / (self.mean / parts + self.tile_cost(parts))), 1)
         if not self.deterministic or self.is_uneven or self.tiling.wide:
             return strands
         # Even tiles start together all the same. More strands make their queues shorter, but share less through L2.
         share = self.streams * sum(self.visits) / self.workers
         return max(strands, min(math.ceil(self.workers / (0.02 * share)), _MOST_EVEN_STRANDS))
+
+    def body_section(self, parts: int) -> int:
+        """A mirrored tile starts behind the one whose dQ it follows by itself."""
+        return max(round(self.section(parts) / (4 if self.mirrored else 1)), 1)
 
     def last_section(self, parts: int) -> int:
         """It also has enough short tiles to end together with its long ones."""
@@ -160,7 +162,7 @@ def _divide(work: _Work) -> tuple[Stretch, Stretch]:
     tiles = len(work.visits)
 
     def body(tail: int) -> Stretch:
-        return Stretch(work.streams - tail, fewest, work.section(fewest))
+        return Stretch(work.streams - tail, fewest, work.body_section(fewest))
 
     plain_tail = min(ceil_div(work.last_section(fewest), fewest), work.streams)
     best = body(plain_tail), Stretch(plain_tail, fewest, work.last_section(fewest))

@@ -138,7 +138,7 @@ def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | N
         launches = [Launch(variant.program, workers)]
         if choice.most_parts > 1:
             records, rows = SLOTS_PER_WORKER * workers, min(inputs.queries * inputs.group, DECODE_ROWS)
-            slots = choice.most_parts * workers if variant.invariant else records
+            slots = choice.most_parts * records if variant.invariant else records
             merge = plan_merge(params, builder, out.dtype, slots, rows, variant.value_dim)
             launches.append(merge._replace(blocks=records))
     builder.launch(params, *launches, variables=SCALE_FIELDS + KEY_FIELDS)

@@ -96,7 +96,10 @@ def prefers_short_forward(problem: Problem) -> bool:
 
 
 def prefers_short_backward(problem: Problem) -> bool:
-    return has_many_streams(problem) and _fits(problem) and not problem.recomputes_row_terms
+    """It spares two launches, so it also wins with few streams, if it takes a group's rows in one round."""
+    if problem.recomputes_row_terms or not _fits(problem):
+        return False
+    return has_many_streams(problem) or (problem.sequences.longest_queries or 1) * problem.inputs.group <= SHORT_TOKENS
 
 
 def short_launch(problem: Problem, packing: int, backward: bool) -> Launch:

@@ -38,7 +38,7 @@ _TABLE = {
 # Where rows see few keys, smaller blocks waste less. They also leave registers for a score_mod.
 _SHORT_ROW_KEYS = 1024
 _SMALL_BLOCKS = {
-    (2, 64, 64): Tiling(128, 4, 64, narrow_keys=128, deferred_keys=32, stages=4),
+    (2, 64, 64): Tiling(128, 4, 64, narrow_keys=128, deferred_keys=32),
     (1, 128, 128): Tiling(128, 4, 128, stages=3, mma_sum=True, emulated_eighths=4, park_blocks=12),
 }
 
