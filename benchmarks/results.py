@@ -42,9 +42,7 @@ class Row:
         if gpu not in PEAK_BANDWIDTH:
             return None
         dtype = DTYPES[self.dtype]
-        return min(
-            PEAK_TFLOPS[dtype.itemsize], PEAK_BANDWIDTH[gpu] * self.shape.flops / self.shape.least_bytes(dtype)
-        )
+        return min(PEAK_TFLOPS[dtype.itemsize], PEAK_BANDWIDTH[gpu] * self.shape.flops / self.shape.least_bytes(dtype))
 
 
 @dataclass

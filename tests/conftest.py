@@ -36,9 +36,10 @@ def seed():
 
 @pytest.fixture
 def whole_tiles(monkeypatch):
-    """Small problems run as large ones do: in the forward kernel, and unsplit."""
+    """Small problems run as large ones do: in the forward and the backward kernel, and unsplit."""
     monkeypatch.setattr("fa3._attention.choice.DECODE_ROWS", 0)
     monkeypatch.setattr("fa3._attention.choice.prefers_short_forward", lambda _: False)
+    monkeypatch.setattr("fa3._attention.kernels.backward.prefers_short_backward", lambda _: False)
     monkeypatch.setattr("fa3._attention.choice.choose_parts", lambda *_: 1)
     monkeypatch.setattr("fa3._attention.choice.SLOTS_PER_WORKER", 0)
     forget_plans()

@@ -32,8 +32,8 @@ def call_of(offsets, options):
     return attend
 
 
-def check_gradients(q, k, v, *offsets, through_lse=False, tolerance=None, packed=False, dq_factor=2, **options):
-    """The error may be twice that of plain PyTorch in the same dtype; in dQ, `dq_factor` times."""
+def check_gradients(q, k, v, *offsets, through_lse=False, tolerance=None, packed=False, **options):
+    """The error may be twice that of plain PyTorch in the same dtype."""
     features = {name: value for name, value in options.items() if name in FEATURES}
     if packed:
         options["mask"] = fa3.pack_mask(options["mask"])
@@ -49,7 +49,7 @@ def check_gradients(q, k, v, *offsets, through_lse=False, tolerance=None, packed
     for name, ours, theirs, want in zip(("dq", "dk", "dv", "dsinks"), found, rounded, exact, strict=False):
         # Plain PyTorch can be exact by luck, and a few sinks make a noisy statistic.
         floor = torch.finfo(q.dtype).eps * (2 if name == "dsinks" else 0.25)
-        bound = tolerance or (dq_factor if name == "dq" else 2) * max(error(theirs, want), floor)
+        bound = tolerance or 2 * max(error(theirs, want), floor)
         if want.norm() < 1e-9:
             assert (ours.abs() < 1e-4).all(), name
             continue

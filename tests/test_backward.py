@@ -51,12 +51,23 @@ def test_lengths(device, dim, deterministic, queries, keys):
     check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True)
 
 
+@pytest.mark.gpu
 @all_head_dims
 @both_orders
-def test_two_keys(device, dim, deterministic):
-    """One row then has all of dQ, and its delta comes from the rounded output. See docs/training.md."""
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (7, 100), (128, 128)])
+def test_short_lengths_in_the_kernel_for_long_ones(whole_tiles, dim, deterministic, queries, keys):
+    inputs = make_inputs("cuda", queries=queries, keys=keys, dim=dim)
+    check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True)
+
+
+@all_head_dims
+@both_orders
+def test_two_keys(request, device, dim, deterministic):
+    """One row then has all of dQ and dK, and its delta comes from the rounded output. See docs/training.md."""
+    if (device, dim) == ("cuda", 128):
+        request.applymarker(pytest.mark.xfail(reason="needs precise_gradients", raises=AssertionError, strict=True))
     inputs = make_inputs(device, queries=700, keys=2, dim=dim)
-    check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True, dq_factor=4)
+    check_gradients(*inputs, causal=True, deterministic=deterministic, through_lse=True)
 
 
 def test_precise_gradients_of_two_keys_meet_the_usual_bound_at_every_seed(device):
@@ -156,7 +167,8 @@ def test_divided_tiles(divide, dims, deterministic, parts):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [128, 256])
 @pytest.mark.parametrize(("queries", "keys"), [(1500, 1500), (700, 1900), (1900, 700), (130, 130)])
-def test_mirrored_streams(dim, queries, keys):
+def test_mirrored_streams(monkeypatch, dim, queries, keys):
+    monkeypatch.setattr("fa3._attention.kernels.backward_schedule._FEWEST_MIRRORED_WAVES", 0)
     inputs = make_inputs("cuda", batch=3, queries=queries, keys=keys, heads=24, dim=dim)
     options = {"causal": True, "deterministic": True}
     check_gradients(*inputs, **options)

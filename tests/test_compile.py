@@ -12,9 +12,11 @@ from fa3._attention.kernels.decode import choose_decode_variant
 from fa3._attention.kernels.features import Features
 from fa3._attention.kernels.forward_variant import choose_variant
 from fa3._attention.kernels.quantize import quantize_programs
+from fa3._attention.kernels.short import choose_short_variant
 from fa3._attention.kernels.split import combine_program
 from fa3._attention.kernels.tile_queue import queue_program
 from fa3._attention.kernels.tiles import HEAD_DIMS
+from fa3._attention.kernels.unpage import unpage_program
 from fa3._hooks.cpp import write_hook
 from fa3._hooks.numbers import with_parameters
 from fa3._jit.compiler import compile_source
@@ -75,12 +77,18 @@ FEATURE_MODES = [
     (FP8, 192, 128),
     (BF16, 192, 192),
 ]
+
+
+def short(dim, backward=False, **features):
+    return choose_short_variant(BF16, dim, dim, Features(**features), backward, None).program
+
+
 PROGRAMS = [
     *dict.fromkeys(
-        choose_variant(dtype, dim, dim, Features(causal=causal), *flags, short).program
+        choose_variant(dtype, dim, dim, Features(causal=causal), *flags, short_rows).program
         for dim in HEAD_DIMS
         for dtype, causal, *flags in MODES
-        for short in (False, True)
+        for short_rows in (False, True)
     ),
     *(choose_variant(*mode).program for mode in FEATURE_MODES),
     *(program for dim in HEAD_DIMS for dtype in (BF16, FP16) for program in quantize_programs(dtype, dim, dim)),
@@ -91,6 +99,14 @@ PROGRAMS = [
     *(combine_program(BF16, few_rows) for few_rows in (False, True)),
     *(choose_decode_variant(*mode).program for mode in DECODE_MODES),
     choose_variant(BF16, 128, 128, replace(PAGED, gathered=True)).program,
+    choose_variant(FP8, 128, 128, Features(transposes_v=True)).program,
+    choose_variant(FP8, 128, 128, replace(PAGED, transposes_v=True)).program,
+    choose_decode_variant(BF16, BF16, 128, 128, Features(paged=True), invariant=True).program,
+    choose_decode_variant(BF16, FP8, 128, 128, Features(paged=True), short_tiles=True).program,
+    short(32),
+    short(80, ragged=True, masked=True),
+    *(short(dim, backward=True) for dim in (32, 64, 128)),
+    unpage_program(FP8, BF16),
     merge_program(BF16),
     append_program(BF16, FP8, True),
     append_program(FP16, FP16, False),
@@ -127,6 +143,11 @@ SPILLING = [
     (backward(192, ragged=True).program, 8),
     (backward(256).program, 8),
     (choose_variant(FP8, 256, 256, replace(RAGGED, masked=True)).program, 144),
+    (choose_variant(FP8, 256, 256, Features(causal=True, transposes_v=True)).program, 136),
+    (choose_variant(BF16, 128, 128, PAGED, storage=FP8).program, 24),
+    (choose_variant(BF16, 256, 256, PAGED, storage=FP8).program, 24),
+    (short(64), 8),
+    (short(128), 16),
     (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 48),
     (quantize_programs(BF16, 128, 128, packed=True)[0], 16),
 ]

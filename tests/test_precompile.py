@@ -90,7 +90,9 @@ def test_serving(stand_in, precompiled, seed):
         else:
             fa3.forward_paged(empty(batch, size(pick, 1000), heads, dim, dtype=dtype), *cache, **options)
         source = pick.choice([BF16, FP16, FP8]) if dtype == FP8 else dtype
-        new = torch.empty(batch, 1, kv_heads, dim + 1, dtype=source)[..., 1:] if seed % 2 else caches[0, :, :1].to(source)
+        new = (
+            torch.empty(batch, 1, kv_heads, dim + 1, dtype=source)[..., 1:] if seed % 2 else caches[0, :, :1].to(source)
+        )
         fa3.append_kv(new, new, *cache)
     assert not missing(stand_in, precompiled)
 

@@ -35,7 +35,9 @@ def random_call(seed, device):
         "softcap": pick.choice([1.0, 30.0]),
         "sinks": torch.randn(heads).to(device),
         "mask": (torch.rand(*(pick.choice([1, size]) for size in (batch, heads, queries)), keys) < 0.7).to(device),
-        "score_mod": lambda score, batch, head, q_index, kv_index: score * (1 + batch % 2) + bias[head, q_index, kv_index],
+        "score_mod": lambda score, batch, head, q_index, kv_index: (
+            score * (1 + batch % 2) + bias[head, q_index, kv_index]
+        ),
     }
     options = {name: value for name, value in features.items() if pick.random() < 0.3}
     if pick.random() < 0.5:
@@ -78,11 +80,26 @@ def test_each_pass_is_one_launch(stand_in, at_any_length, seed):
 
 
 @pytest.mark.parametrize(
-    "change", [{"batch": 2}, {"queries": 65, "keys": 65}, {"queries": 129, "dim": 16}, {"keys": 129}, {"dim": 136}, {"dtype": FP8}], ids=str
+    "change",
+    [
+        {"batch": 2},
+        {"queries": 65, "keys": 65},
+        {"queries": 129, "dim": 16},
+        {"keys": 129},
+        {"dim": 136},
+        {"dtype": FP8},
+    ],
+    ids=str,
 )
 def test_other_calls_are_left_to_the_other_kernels(stand_in, change):
     fa3.forward(*make_inputs("cpu", **{"batch": 70, "queries": 20, "keys": 20, "dim": 64} | change))
     assert not any("short" in title for title in titles(stand_in))
+
+
+@pytest.mark.parametrize(("queries", "launches"), [(32, 1), (33, 3)])
+def test_a_few_streams_take_the_short_backward_pass_if_their_rows_fit_one_round(stand_in, queries, launches):
+    run_backward(make_inputs("cpu", queries=queries, heads=4, kv_heads=1), {})
+    assert len(stand_in.launches) == 1 + launches
 
 
 def test_keys_that_grow_and_shrink_change_the_kernel(stand_in):
@@ -117,6 +134,12 @@ def test_group_sizes(at_any_length, group, queries):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "group"), [(128, 1), (32, 4), (3, 7)])
+def test_gradients_of_a_few_streams(queries, group):
+    check_gradients(*make_inputs("cuda", queries=queries, keys=90, heads=2 * group, kv_heads=2), causal=True)
+
+
+@pytest.mark.gpu
 def test_a_wrong_bound_changes_no_result():
     arguments = make_ragged("cuda", BF16, [3, 300, 0, 50, *[2] * 40], [200, 129, 7, 0, *[5] * 40], heads=9, dim=64)
     check_both(*arguments, causal=True, max_seqlen_q=4, max_seqlen_k=4)
@@ -148,7 +171,9 @@ def test_extreme_scores():
 
 @pytest.mark.gpu
 def test_heads_first_and_shared_keys():
-    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in make_inputs("cuda", batch=70, queries=24, dim=64))
+    q, k, v = (
+        x.transpose(1, 2).contiguous().transpose(1, 2) for x in make_inputs("cuda", batch=70, queries=24, dim=64)
+    )
     check_both(q, k[:1].expand_as(k), v)
 
 

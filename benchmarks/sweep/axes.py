@@ -61,7 +61,8 @@ PANELS: dict[str, dict[str, Curve]] = {
         "16k tokens": _curve(_rising(16, 8192, 2), lambda keys: dense("", 1, 16384, 32, 8, 128, window=keys)),
     },
     "queries on 4k keys": {
-        f"{name} cache": _curve((*_rising(1, 1024, 2), 5, 17, 33), _by_queries, dtype) for name, dtype in _CACHES.items()
+        f"{name} cache": _curve((*_rising(1, 1024, 2), 5, 17, 33), _by_queries, dtype)
+        for name, dtype in _CACHES.items()
     },
 }
 SHORT = {dim: _curve((8, 16, 24, 33, 49, 64, 65, 80, 97, 128), _short, dim) for dim in (32, 48, 64, 80, 96, 128)}

@@ -74,7 +74,8 @@ CUTE_DEVICE uint32_t tiles_before(Params const& params, Visit const& visit) {
   };
   int tiles = tiles_through<Traits>(params, visit) - 1;
   if (is_mirrored<Traits>(params, visit.batch, visit.kv_head)) {
-    return range_of_tile<Traits>(params, visit.sequence, visit.key + Traits::kKeys).first_key <= visit.query ? tiles : 0;
+    return range_of_tile<Traits>(params, visit.sequence, visit.key + Traits::kKeys).first_key <= visit.query ? tiles
+                                                                                                             : 0;
   }
   if constexpr (Traits::kMasked) {  // each lane looks at one tile
     for (; reaches(tiles); tiles -= 32) {

@@ -137,10 +137,12 @@ class DecodeSchedule {
   // A team has one set of slots for the tiles that it finishes, and one for its last, which other teams write at once.
   template <class Visit>
   CUTE_DEVICE void visit_fixed_parts(WorkTile& tile, BlockRange range, uint64_t at, Visit visit) const {
-    uint32_t const blocks = part_blocks(range), cost = blocks + kTileCost, parts = ceil_div(uint32_t(range.blocks), blocks);
+    uint32_t const blocks = part_blocks(range), cost = blocks + kTileCost,
+                   parts = ceil_div(uint32_t(range.blocks), blocks);
     uint32_t const first_team = at / quota, last_team = (at + (parts - 1) * cost) / quota;
     if (team > last_team) return;
-    int const first_slot = (first_team == last_team ? continuing_slot(team) : starting_slot(first_team)) * params.most_parts;
+    int const first_slot =
+        (first_team == last_team ? continuing_slot(team) : starting_slot(first_team)) * params.most_parts;
     uint32_t part = ceil_div(uint32_t(::max(begin(), at) - at), cost);
     for (; part < parts && at + part * cost < begin() + quota; ++part) {
       tile.first_key = range.first_key + part * blocks * Traits::kKeys;

@@ -1,5 +1,6 @@
 // Brings FP8 blocks into the form that wgmma reads, in place, once the loaders have landed them as memory has them.
-// That is 16 bits for a cache that is widened, and for FP8 V its keys along the rows. A warp takes a quarter of a block.
+// That is 16 bits for a cache that is widened, and for FP8 V its keys along the rows. A warp takes a quarter of a
+// block.
 #pragma once
 
 #include "csrc/cutlass_kernels/widen.cuh"
@@ -79,14 +80,11 @@ CUTE_DEVICE void transpose_panels(void* first_panel, int quarter) {
   }
 }
 
-// A tile that leaves the second consumer without rows has its blocks widened by that consumer.
+// Where there are no converter warps, a tile that leaves the second consumer without rows has it widen the blocks.
 template <class Traits, class Params>
 CUTE_DEVICE bool consumer_widens(WorkTile const& tile, Params const& params) {
-  return Traits::kWidens && any_lane(rows_in<Traits>(tile, params) <= Traits::kGroupRows);
+  return Traits::kIdleConsumerWidens && any_lane(rows_in<Traits>(tile, params) <= Traits::kGroupRows);
 }
-
-// The converter warps and that consumer meet at the end of such a tile, which keeps the former in step with the rings.
-CUTE_DEVICE void hand_back_converting() { asm volatile("bar.sync 3, 256;"); }
 
 // Converts Count quarters of each block, from `first` on.
 template <class Traits, int Count, bool ManyRegisters = false>

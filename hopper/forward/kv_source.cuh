@@ -54,7 +54,8 @@ struct KvSource {
   CUTE_DEVICE void load(TensorMap const& map, Origin from, Tile& to, FullBarrier& full) const {
     if (Traits::kWarpsLoad && !elect_one_sync()) return;
     // L2 should keep the keys that later tiles read again; but a window soon moves past them for good.
-    CacheHint const hint = Traits::kWindowed || params.reads_keys_once ? CacheHint::EVICT_NORMAL : CacheHint::EVICT_LAST;
+    CacheHint const hint =
+        Traits::kWindowed || params.reads_keys_once ? CacheHint::EVICT_NORMAL : CacheHint::EVICT_LAST;
     load_tile<Storage, Rows>(map, from, to, full, hint, params.cluster_size);
   }
 };

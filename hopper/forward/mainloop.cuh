@@ -73,12 +73,12 @@ class Consumer {
     }
   }
 
-  // Passes on the open tile's turns and buffers, which it widens if they need that. V trails K by a block.
+  // Passes on the open tile's turns and buffers, which it may widen. V trails K by a block.
   CUTE_DEVICE void rest(bool takes_turn) {
     Converter<Traits, 1, true> const converter{shared, score_gemm.seat.warp};
     auto pass_keys = [&] {
-      if constexpr (Traits::kWidens) converter.convert_keys(score_gemm.k_at);
-      if (!Traits::kWidens) score_gemm.wait_for_keys();
+      if constexpr (Traits::kIdleConsumerWidens) converter.convert_keys(score_gemm.k_at);
+      if (!Traits::kIdleConsumerWidens) score_gemm.wait_for_keys();
       score_gemm.release_keys();
     };
     shared.q_ring[turns.group].wait(score_gemm.q_at);
@@ -88,11 +88,10 @@ class Consumer {
     CUTE_NO_UNROLL
     for (; block >= 0; --block) {
       if (block > 0) pass_keys();
-      Traits::kWidens ? converter.convert_values(value_gemm.at) : value_gemm.wait_for_values();
+      Traits::kIdleConsumerWidens ? converter.convert_values(value_gemm.at) : value_gemm.wait_for_values();
       value_gemm.release_values();
       if (block > 0) turns.take(), turns.pass();
     }
-    if (Traits::kWidens && Traits::kConverterWarps > 0) hand_back_converting();
     release_tile(work_at);
     work_at.advance();
     open_tile();

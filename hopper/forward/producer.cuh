@@ -72,7 +72,7 @@ struct Producer {
         return Traits::kWidens ? shared.k_landed[at.stage] : full;
       });
       if constexpr (Traits::kQueued) shared.blocks_loaded = loaded + 1;
-      if constexpr (Traits::kLoadersConvert && Traits::kWidens) {
+      if constexpr (Traits::kIdleConsumerWidens) {
         if (!consumer_widens<Traits>(tile, params)) converter(0).convert_keys(at);
       }
       help_with_v();
@@ -100,7 +100,6 @@ struct Producer {
     uint32_t blocks = 0;
     for_each_tile<true>([&](WorkTile const& tile) {
       uint32_t const end = blocks + tile.blocks;
-      if (consumer_widens<Traits>(tile, params)) return blocks = end, hand_back_converting();
       if constexpr (Traits::kWidens) converter(member).convert_keys(Position::after(blocks));
       CUTE_NO_UNROLL
       for (; blocks < end; ++blocks) {

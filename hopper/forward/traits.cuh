@@ -31,7 +31,7 @@ struct ForwardTraits : ScoreTraits<Config> {
 
   static constexpr bool kFp8 = sizeof(Element) == 1;
   static constexpr bool kWidens = sizeof(KvStorage) < sizeof(Element);
-  static constexpr bool kDescaled = kFp8 || Config::kPaged;  // a cache may have been widened before
+  static constexpr bool kDescaled = kFp8 || Config::kPaged;           // a cache may have been widened before
   using Weight = conditional_t<kWidens, half_t, Element>;             // and V; FP8 becomes half precision in one step
   static constexpr bool kListed = Config::kRagged || Config::kPaged;  // only the device knows the lengths
   static constexpr bool kHasFirstKey = Config::kWindowed || Config::kSplit;
@@ -57,8 +57,9 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr int kProducerGroups = Config::kThreads / 128 - kGroups;
   static constexpr int kConverterWarps = kConverts && kProducerGroups == 2 ? 4 : 0;
   static constexpr bool kLoadersConvert = kConverts && kProducerGroups == 1;
+  static constexpr bool kIdleConsumerWidens = kLoadersConvert && kWidens;
   static constexpr int kBlockConverters = !kLoadersConvert ? 4 : kWidens ? 1 : 2;  // the warps that share a block
-  static constexpr bool kWarpsLoad = Config::kPaged || kLoadersConvert;  // K and V; or else single threads do
+  static constexpr bool kWarpsLoad = Config::kPaged || kLoadersConvert;            // K and V; or else single threads do
   static constexpr bool kManyLoaders = kProducerGroups == 2 && !kConverts;
   static constexpr int kKeyWarps = kManyLoaders ? 4 : 1, kValueWarps = kManyLoaders ? 2 : 1;
   static constexpr int kConsumerRegisters =

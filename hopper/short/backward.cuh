@@ -153,9 +153,9 @@ class ShortBackward {
       for (int c = 0; c < 4; ++c) {
         gradients(r, c) -= terms.delta;
         if constexpr (Traits::kTransforms) {
-          Sloped const logit =
-              transform_score<Traits, true>(params, scores(r, c) * tile.scale.factor, tile.batch,
-                                            place(tile, fragment_row(r)), key + lane_index() % 4 * 2, c / 2 * 8 + c % 2);
+          Sloped const logit = transform_score<Traits, true>(params, scores(r, c) * tile.scale.factor, tile.batch,
+                                                             place(tile, fragment_row(r)), key + lane_index() % 4 * 2,
+                                                             c / 2 * 8 + c % 2);
           scores(r, c) = fmaf(logit.value, tile.scale.gain, -terms.lse);
           gradients(r, c) *= logit.slope;
         } else {
@@ -169,7 +169,8 @@ class ShortBackward {
       for (int r = 0; r < 2; ++r) {
         RowPlace const row = place(tile, fragment_row(r));
         uint32_t const hidden = hidden_by_user<Traits>(params, tile.batch, row, key);
-        mask_of<Traits>(tile, params).apply(scores, r, row.token, key, row.token < tile.sequence.queries ? hidden : ~0u);
+        mask_of<Traits>(tile, params)
+            .apply(scores, r, row.token, key, row.token < tile.sequence.queries ? hidden : ~0u);
       }
     }
     limit_to_zero(scores);

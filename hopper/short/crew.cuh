@@ -66,7 +66,8 @@ CUTE_DEVICE void for_each_stream(Params const& params, uint32_t streams, uint32_
 
 // Calls visit(key, warp that holds them) for the crew's blocks, from `first_key` on, that the tile's rows can see.
 template <class Traits, class Params, class Visit>
-CUTE_DEVICE void for_each_seen_block(Params const& params, WorkTile const& tile, Crew crew, int first_key, Visit visit) {
+CUTE_DEVICE void for_each_seen_block(Params const& params, WorkTile const& tile, Crew crew, int first_key,
+                                     Visit visit) {
   int const rows = rows_in<Traits>(tile, params);
   if (rows <= 0) return;
   auto const mask = mask_of<Traits>(tile, params);

@@ -18,9 +18,9 @@ CUTE_DEVICE auto query_rows(Params const& params, WorkTile const& tile, Rows con
   char* const origin = row_address(rows, tile.batch, tile.sequence.q_start, tile.head);
   return [&, origin](int row) {
     RowPlace const at = place_of<true>(params.packing, 0, tile.row + row);
-    return RowAddress{origin + uint32_t(at.token) * uint64_t(rows.token_stride) +
-                          uint32_t(at.head) * uint64_t(rows.head_stride),
-                      at.token < tile.sequence.queries};
+    return RowAddress{
+        origin + uint32_t(at.token) * uint64_t(rows.token_stride) + uint32_t(at.head) * uint64_t(rows.head_stride),
+        at.token < tile.sequence.queries};
   };
 }
 

@@ -113,8 +113,9 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     unpages = (gathered or widened) and unpaging_pays(problem)
     storage = None if unpages else inputs.k.dtype
     packed = split or sequences.ragged or packing > 1
-    own = {"packed": packed, "split": split, "gathered": gathered and not unpages, "transposes_v": transposes_v}
-    features = Features(**problem.switches(), **own)
+    features = Features(
+        **problem.switches(), packed=packed, split=split, gathered=gathered and not unpages, transposes_v=transposes_v
+    )
     # Transposing takes small blocks, and a V that is transposed already must give the same bits.
     small_blocks = may_transpose or (not split and has_short_rows(keys, features.causal))
     precision = (problem.weights.quantizes, problem.weights.fast_softmax)

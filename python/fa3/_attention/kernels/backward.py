@@ -128,7 +128,7 @@ def _fill_phases(params: Any, problem: Problem, tiling: BackwardTiling, multipro
     for index, (streams, parts, section) in enumerate((body, tail)):
         params.phases[index] = Phase(index * body.streams, parts, streams * parts, min(section, streams * parts))
     params.key_tiles = count_tiles(problem.inputs.keys, problem.sequences.ragged_count, tiling.tile_keys)
-    params.mirrored_streams = body.streams * mirrors(problem)
+    params.mirrored_streams = body.streams * mirrors(problem, tiling, multiprocessors)
     params.first_divided = body.streams * (body.parts == 1)
     params.tile_slots = tail.parts if problem.deterministic else 1
     params.divided_tiles = params.key_tiles * sum(each.streams for each in (body, tail) if each.parts > 1)

@@ -21,6 +21,7 @@ _GOOD_ENOUGH = 1.01  # times an even share of the work
 _NOTABLE = 1.003  # a smaller gain is not worth more parts
 _SLIP = 0.05  # of its length, by which the longest of the last items ends later than it was played
 _MOST_PLAYED_WAVES, _MOST_EVEN_STRANDS = 40, 12
+_FEWEST_MIRRORED_WAVES = 4  # a mirrored stream's longest tiles come last, and need others to run beside them
 
 
 class Stretch(NamedTuple):
@@ -123,15 +124,17 @@ def divide_work(problem: Problem, tiling: BackwardTiling, workers: int) -> tuple
             yield inputs.group * max(ceil_div(end, tiling.block_queries) - begin // tiling.block_queries, 1)
 
     visits = sum((tuple(visits_of(*lengths)) * count for count, *lengths in _likely_lengths(problem)), ())
-    streams, order = inputs.batch * inputs.kv_heads, (problem.deterministic, mirrors(problem))
+    streams, order = inputs.batch * inputs.kv_heads, (problem.deterministic, mirrors(problem, tiling, workers))
     return _divide(_Work(visits, streams, inputs.group, workers, tiling, *order))
 
 
-def mirrors(problem: Problem) -> bool:
+def mirrors(problem: Problem, tiling: BackwardTiling, workers: int) -> bool:
     """Whether all streams but the last few run the other way round. With groups that would overflow L2."""
     inputs, visibility = problem.inputs, problem.visibility
     is_triangle = visibility.causal and not visibility.mask and not problem.sequences.ragged
-    return problem.deterministic and is_triangle and inputs.group == 1 and 2 * inputs.queries > inputs.keys
+    tiles = inputs.batch * inputs.kv_heads * ceil_div(inputs.keys, tiling.tile_keys)
+    is_large = tiles >= _FEWEST_MIRRORED_WAVES * workers and 2 * inputs.queries > inputs.keys
+    return problem.deterministic and is_triangle and inputs.group == 1 and is_large
 
 
 def _likely_lengths(problem: Problem) -> list[tuple[int, ...]]:

@@ -33,7 +33,9 @@ class Phase(ctypes.Structure):
 
 _FIELDS = (
     *((name, TensorMap) for name in ("q", "k", "v", "dout")),
-    *((name, Rows) for name in ("out_rows", "dout_rows", "q_rows", "k_rows", "v_rows")),  # the last three for short ones
+    *(
+        (name, Rows) for name in ("out_rows", "dout_rows", "q_rows", "k_rows", "v_rows")
+    ),  # the last three for short ones
     *((name, Gradient) for name in ("dq", "dk", "dv")),
     *((name, ctypes.c_void_p) for name in ("lse", "dlse", "delta", "exact_delta")),
     *((name, ctypes.c_void_p) for name in ("dq_sums", "tile_sums", "stats", "counters")),

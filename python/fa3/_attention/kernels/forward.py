@@ -83,7 +83,9 @@ def _describe_keys(params: Any, variant: ForwardVariant, inputs: Inputs) -> dict
         return spec.tensor_map((1, rows, columns), key_axis if features.ragged and not features.paged else None)
 
     params.box_keys = block_keys // share
-    if features.paged and inputs.keys > k.shape[1]:  # a box must lie in one page, and a window's blocks start at multiples of 16
+    if (
+        features.paged and inputs.keys > k.shape[1]
+    ):  # a box must lie in one page, and a window's blocks start at multiples of 16
         params.box_keys = math.gcd(k.shape[1], 16 if features.windowed else block_keys)
     if features.gathered:
         return {}

@@ -53,13 +53,19 @@ class ShortVariant:
     def program(self) -> Program:
         hook, name = self.features.score_mod, "backward" if self.backward else "forward"
         kind, dims = DTYPE_NAMES[self.dtype] + self.features.names, name_dims(self.head_dim, self.value_dim)
-        options = {"element": CPP_TYPES[self.dtype], "head_dim": self.head_dim, "value_dim": self.value_dim}
+        options: dict[str, Any] = {
+            "element": CPP_TYPES[self.dtype],
+            "head_dim": self.head_dim,
+            "value_dim": self.value_dim,
+        }
         return make_program(
             f"the {kind} {name} pass of short sequences for head dim {dims}",
             f"hopper/short/{name}.cuh",
             f"short_{name}",
             (backward_params if self.backward else forward_params)(hook),
-            options | self.features.options(forward=False) | {"score_slope": "UserScoreSlope" if self.slope else "void"},
+            options
+            | self.features.options(forward=False)
+            | {"score_slope": "UserScoreSlope" if self.slope else "void"},
             threads=32 * WARPS,
             shared_bytes=self.shared_bytes,
             min_blocks=self.resident_blocks,

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ class UnpageParams(ctypes.Structure):
 @functools.cache
 def unpage_program(storage: torch.dtype, dtype: torch.dtype) -> Program:
     title = f"the copy of {STORAGE_NAMES[storage]} pages to {STORAGE_NAMES[dtype]} rows"
-    options = {"storage": CPP_TYPES[storage], "element": CPP_TYPES[dtype], "tokens": _BLOCK_TOKENS}
+    options: dict[str, Any] = {"storage": CPP_TYPES[storage], "element": CPP_TYPES[dtype], "tokens": _BLOCK_TOKENS}
     return make_program(title, "csrc/cutlass_kernels/unpage.cuh", "unpage", UnpageParams, options, threads=256)
 
 
@@ -47,7 +48,9 @@ def unpaging_pays(problem: Problem) -> bool:
     left, right = problem.visibility.window
     hidden = min(queries / inputs.keys, 1) / 2 if right == 0 else 0
     rows = min(queries * (1 - hidden), left + right + 1) * inputs.group
-    fits = inputs.keys * (inputs.head_dim + inputs.value_dim) <= _MOST_OUTPUTS * queries * inputs.group * inputs.value_dim
+    fits = (
+        inputs.keys * (inputs.head_dim + inputs.value_dim) <= _MOST_OUTPUTS * queries * inputs.group * inputs.value_dim
+    )
     is_dear = rows >= (_FEWEST_ROWS if inputs.value_dim <= 128 else _FEWEST_WIDE_ROWS)
     return is_dear and fits and not sequences.batch_invariant
 
