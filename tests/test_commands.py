@@ -21,7 +21,7 @@ def test_precompile_shows_progress_and_skips_what_is_there(tmp_path, monkeypatch
     monkeypatch.setenv("FA3_CACHE_DIR", str(tmp_path))
     assert _main(["precompile", "--dtype", "fp8", "--head-dim", "64", "--mask", "causal"]) == 0
     printed = capsys.readouterr()
-    assert "[7/7]" in printed.err and "Compiled 7 new kernels" in printed.out
+    assert "[8/8]" in printed.err and "Compiled 8 new kernels" in printed.out
     assert fa3.precompile(dtypes=[torch.float8_e4m3fn], head_dims=[64], causal=True) == 0
 
 
@@ -76,7 +76,7 @@ USE_INSTALLED = """
 import sys, torch, fa3
 from fa3._jit import toolchain
 assert str(toolchain.source_root()).startswith(sys.argv[1])
-assert fa3.precompile(dtypes=[torch.bfloat16], head_dims=[128], causal=False) == 6
+assert fa3.precompile(dtypes=[torch.bfloat16], head_dims=[128], causal=False) == 8
 x = torch.full((1, 9, 1, 128), 3.0, device=sys.argv[2]).bfloat16()
 print(float(fa3.forward(x, x, x).mean()))
 """

@@ -39,6 +39,15 @@ def served(device, monkeypatch):
     deactivate()
 
 
+def test_activating_where_pytorch_lacks_the_kernels_changes_nothing(monkeypatch):
+    """As in a build without CUDA. No build has the flash and cuDNN operators for the CPU."""
+    monkeypatch.setattr("fa3.integrations.torch._DISPATCH_KEY", "CPU")
+    q, k, v = torch.randn(3, 1, 2, 9, 16)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    with activate():
+        assert torch.equal(torch.nn.functional.scaled_dot_product_attention(q, k, v), expected)
+
+
 def fa3_kernels(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()

@@ -85,7 +85,10 @@ def _forget_dispatch() -> None:
 
 
 def _put_in_front(library: torch.library.Library, name: str, key: str, kernel: Callable[..., Any]) -> None:
-    original = torch.library.get_kernel(getattr(torch.ops.aten, name).default, key)
+    try:
+        original = torch.library.get_kernel(getattr(torch.ops.aten, name).default, key)
+    except RuntimeError:  # a build of PyTorch without CUDA has no such kernel, and makes no such call
+        return
     keys = key_set(key)  # the dispatcher would pass its own, at a microsecond a call
 
     def run(*arguments: Any, **options: Any) -> Any:
