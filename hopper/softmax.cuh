@@ -41,12 +41,14 @@ struct Softmax {
   float bias[2];   // a weight's exponent is score * gain + bias
   float limit[2];  // the smallest score that calls for a new top
   float sum[2];
+  Peaks highest;        // of this thread, if it is told of each block's exact peaks
   bool negative_limit;  // whether `limit` is negative in any row of the warp
 
   template <class Scores>
   CUTE_DEVICE void start(Scores& scores, float tile_gain) {
     gain = tile_gain;
     Peaks const peaks = exact_peaks(scores);
+    highest = peaks;
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       top[r] = row_maximum(peaks.value[r], -kLargestFloat);  // finite even in a fully masked row
@@ -73,6 +75,12 @@ struct Softmax {
   static CUTE_DEVICE Peaks quick_peaks(Scores const& scores) {
     return fold(scores, larger_bits);
   }
+
+  CUTE_DEVICE void note(Peaks exact) {
+    highest = {fmaxf(highest.value[0], exact.value[0]), fmaxf(highest.value[1], exact.value[1])};
+  }
+
+  CUTE_DEVICE float largest_score(int r) const { return row_maximum(highest.value[r], minus_infinity()) * gain * kLn2; }
 
   CUTE_DEVICE bool outgrown_by(Peaks peaks) const { return peaks.value[0] >= limit[0] | peaks.value[1] >= limit[1]; }
 

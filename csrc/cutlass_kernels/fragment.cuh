@@ -65,6 +65,12 @@ CUTE_DEVICE uint32_t pack_pair(float low, float high) {
   return word;
 }
 
+// Transposes the 8 x 8 matrix of which each lane holds two elements.
+CUTE_DEVICE uint32_t transposed(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // An accumulator as the operand of the next multiply.
 template <class Element, class Words, class Values>
 CUTE_DEVICE void pack_operand(Words& words, Values const& values) {

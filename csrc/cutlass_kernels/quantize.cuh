@@ -57,7 +57,7 @@ class Quantizer {
     reinterpret_cast<float4&>(run.range[VTile::channel()]) = minus(high, low);
     __syncthreads();
     float4 mean{trimmed_mean(0), trimmed_mean(1), trimmed_mean(2), trimmed_mean(3)};
-    if (stream % 2 == 0 && !params.centres_keys) mean = {};
+    if (!(stream % 2 == 0 ? params.centres_keys : params.centres_values)) mean = {};
     float const peak = block_maximum(larger_magnitude(larger_magnitude(0.f, minus(high, mean)), minus(low, mean)));
     if (VTile::first_key() == 0) reinterpret_cast<float4&>(means(stream)[VTile::channel()]) = mean;
     if (threadIdx.x == 0) {

@@ -1,4 +1,4 @@
-// Copies each request's keys and values from a paged cache to one large page of its own, and may widen them from FP8.
+// Copies each request's keys and values from a paged cache to a dense tensor, and may widen them from FP8.
 #pragma once
 
 #include <cutlass/numeric_conversion.h>
@@ -8,9 +8,9 @@
 
 namespace fa3 {
 
-// A page outside the cache gives zeros.
+// Tokens that are not `seen`, and pages outside the cache, give zeros.
 template <class Config, class Params, class Side>
-CUTE_DEVICE void unpage_tokens(Params const& params, Side const& side, int batch, int first, int tokens) {
+CUTE_DEVICE void unpage_tokens(Params const& params, Side const& side, int batch, int first, int tokens, Span seen) {
   constexpr int channels = 16 / sizeof(typename Config::Element), at_once = 4;
   using From = Channels<typename Config::Storage, channels>;
   using To = Channels<typename Config::Element, channels>;
@@ -23,7 +23,8 @@ CUTE_DEVICE void unpage_tokens(Params const& params, Side const& side, int batch
     for (int i = 0; i < at_once; ++i) {
       uint32_t const at = ::min(start + i * Config::kThreads, count - 1), row = at / units, unit = at % units;
       int const token = first + row / params.heads, head = row % params.heads;
-      char const* from = cached_row(params.pages, side.cache, *page_entry(params.pages, batch, token), token, head);
+      int const page = uint32_t(token - seen.start) < seen.length ? *page_entry(params.pages, batch, token) : -1;
+      char const* from = cached_row(params.pages, side.cache, page, token, head);
       if (from != nullptr) values[i] = reinterpret_cast<From const*>(from)[unit];
       targets[i] = reinterpret_cast<To*>(row_address(side.copy, batch, token, head)) + unit;
     }
@@ -40,19 +41,20 @@ CUTE_DEVICE void unpage_tokens(Params const& params, Side const& side, int batch
   }
 }
 
-// It leaves out the requests that decode, and the keys that lie behind every query's window.
+// It leaves out the requests that decode, and the keys that no query sees. The forward kernel's blocks reach past those
+// that are seen, so there is a margin of zeros.
 template <class Config, class Params>
 CUTE_DEVICE void unpage(Params const& params) {
   int const batch = blockIdx.x / params.request_blocks, first = blockIdx.x % params.request_blocks * Config::kTokens;
   wait_for_previous_kernel();
-  if (first == 0 && threadIdx.x == 0) static_cast<int*>(params.new_table)[batch] = batch;
   Span const queries = params.q_lengths.offsets != nullptr ? span_of<true>(params.q_lengths, batch)
                                                            : span_of<false>(params.q_lengths, batch);
-  int const keys = cached_tokens(params.k_lengths, batch), end = ::min(first + Config::kTokens, keys);
-  int const begin = ::max(first, keys - queries.length - params.window_left);
-  if (queries.length <= params.decode_queries || begin >= end) return;
-  unpage_tokens<Config>(params, params.k, batch, begin, end - begin);
-  unpage_tokens<Config>(params, params.v, batch, begin, end - begin);
+  int const keys = cached_tokens(params.k_lengths, batch), begin = ::max(keys - queries.length - params.window_left, 0);
+  if (queries.length <= params.decode_queries) return;
+  if (first + Config::kMargin < begin || first - Config::kMargin > keys) return;
+  int const tokens = ::min(Config::kTokens, params.capacity - first);
+  unpage_tokens<Config>(params, params.k, batch, first, tokens, {begin, keys - begin});
+  unpage_tokens<Config>(params, params.v, batch, first, tokens, {begin, keys - begin});
 }
 
 }  // namespace fa3

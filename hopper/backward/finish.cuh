@@ -73,7 +73,7 @@ CUTE_DEVICE void finish_keys(Params const& params, uint32_t index) {
                        place.span, place.tile * Config::kTileKeys, own / steps, own % steps * 16);
   };
   piece < Dk::kPieces ? store(piece, Dk::kSteps, params.score_scale, params.dk)
-                      : store(piece - Dk::kPieces, Dv::kSteps, 1.f, params.dv);
+                      : store(piece - Dk::kPieces, Dv::kSteps, params.out_scale, params.dv);
 }
 
 // What was written last goes first, while it is still in L2.

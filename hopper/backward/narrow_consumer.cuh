@@ -48,9 +48,10 @@ class NarrowConsumer {
 
   // A wgmma of 64 columns takes about half as long again if A is in shared memory. So as many steps of 16 channels of
   // K, and then of V, as there is room for stay in registers for a whole tile.
-  static constexpr int kSpareSteps = Traits::kAlternates && !Traits::kTransforms && !Traits::kMasked
-                                         ? 2 + (256 - Traits::kHeadDim - Traits::kValueDim) / 64 * 4
-                                         : 0;
+  static constexpr int kSpareSteps =
+      Traits::kAlternates && !Traits::kTransforms && !Traits::kMasked && !Traits::kDropout
+          ? 2 + (256 - Traits::kHeadDim - Traits::kValueDim) / 64 * 4
+          : 0;
   static constexpr int kHeldK = cute::min(kSpareSteps, Traits::kHeadDim / 16);
   static constexpr int kHeldV = cute::min(kSpareSteps - kHeldK, Traits::kValueDim / 16);
 
@@ -100,7 +101,7 @@ class NarrowConsumer {
   CUTE_DEVICE void compute_gradients(Gradients& block) {
     int const lane = lane_index();
     if (!kLooksAhead) block.load_deltas(shared.stats[stage.stage]), wait_for_product<IssuedSince>(block.dweights);
-    block.differentiate();
+    block.differentiate(params);
     if (last) arrive_as_warp(shared.v_ring.empty[0]);
     shared.ds_ring.acquire(ds_at(count));  // as late as can be: the other consumer may be behind
     uint32_t const first_address = ds_tile(count).address(own_key() + lane % 16, lane / 16, 0, 0);
@@ -117,7 +118,7 @@ class NarrowConsumer {
 
   // The score gradients are worked out while dV is multiplied.
   CUTE_DEVICE void issue_dv_and_dk(Gradients& block) {
-    block.pack_weights();
+    block.pack_weights(params);
     issue_dv(block);
     compute_gradients<1>(block);
     issue_dk(block);
@@ -178,7 +179,7 @@ class NarrowConsumer {
   // The very first visit has none before it. Its dQ is of whatever the buffers hold, and goes nowhere.
   CUTE_DEVICE void multiply_halves(Gradients& block) {
     compute_gradients<0>(block);
-    block.pack_weights();
+    block.pack_weights(params);
     publish_gradients();
     Dq dq;
     if (has_trailing_dq()) shared.ds_ring.wait(ds_at(count - 1));

@@ -3,16 +3,11 @@
 
 #include "csrc/cutlass_kernels/wgmma.cuh"
 #include "hopper/backward/traits.cuh"
+#include "hopper/dropout.cuh"
 #include "hopper/score.cuh"
 #include "hopper/user_mask.cuh"
 
 namespace fa3 {
-
-// Bit 0 tells whether a row sees the key, and bit 2 whether it sees the eighth after it.
-template <class Packed>
-CUTE_DEVICE uint32_t bits_from_key(Packed const& mask, int batch, RowPlace row, uint32_t key) {
-  return UserMask<128, Packed>{mask}.words(batch, row, key)[key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2);
-}
 
 // The score gradients lack the softmax scale, which dQ and dK get at the end.
 template <class Traits, class Params>
@@ -22,7 +17,8 @@ struct ScoreGradients {
   static constexpr int kColumns = Traits::kQueries / 4;
 
   // Whether the registers have room for a visit's LSEs, and then its deltas, before they are needed.
-  static constexpr bool kHoldsStats = Traits::kQueries == 64 || (!Traits::kTransforms && !Traits::kMasked);
+  static constexpr bool kHoldsStats =
+      Traits::kQueries == 64 || !(Traits::kTransforms || Traits::kMasked || Traits::kDropout);
 
   // A value for each of this thread's queries.
   struct Columns {
@@ -44,10 +40,12 @@ struct ScoreGradients {
   Columns lse, delta;
   Block scores, dweights;
   Operand<Traits::kQueries / 16> weights, gradients;
+  KeptWeights<Traits::kQueries, true> kept;
 
   // Turns the scores into weights, while both multiplies are still running. `first_key` is this warp's, in the tile.
   CUTE_DEVICE void weigh(Params const& params, Visit const& visit, bool partial, bool is_coarse, int first_key,
                          Stats const& stats) {
+    if constexpr (Traits::kDropout) kept.draw(params, visit.batch, {visit.query, visit.head}, visit.key + first_key);
     warpgroup_wait<Traits::kTransforms ? 0 : 1>();
     fence_registers(scores);
     if (Traits::kTransforms) fence_registers(dweights), delta.load(stats.delta);
@@ -61,20 +59,27 @@ struct ScoreGradients {
     fence_registers(scores);
   }
 
-  CUTE_DEVICE void pack_weights() { pack_operand<typename Traits::Element>(weights, scores); }
+  // Dropout's scale is left to the end of the tile.
+  CUTE_DEVICE void pack_weights(Params const& params) {
+    if constexpr (Traits::kDropout) {
+      pack_operand<typename Traits::Element>(weights, kept.copy(params.heads == 0).of(scores));
+    } else {
+      pack_operand<typename Traits::Element>(weights, scores);
+    }
+  }
 
   CUTE_DEVICE void load_deltas(Stats const& stats) {
     if (!Traits::kTransforms) delta.load(stats.delta);
   }
 
   // Needs the weights as floats, and frees them.
-  CUTE_DEVICE void differentiate() {
+  CUTE_DEVICE void differentiate(Params const& params) {
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) {
       float const weight = scores(i % 2, i / 2);
       float& gradient = dweights(i % 2, i / 2);
       // A hook's slope may be anything where its score is hidden.
-      gradient = !Traits::kTransforms                    ? weight * (gradient - delta[i / 2])
+      gradient = !Traits::kTransforms                    ? weight * less_delta(params, i % 2, i / 2)
                  : Traits::kHasScoreMod && weight == 0.f ? 0.f
                                                          : weight * gradient;
     }
@@ -82,6 +87,11 @@ struct ScoreGradients {
   }
 
  private:
+  CUTE_DEVICE float less_delta(Params const& params, int r, int c) const {
+    if (!Traits::kDropout) return dweights(r, c) - delta[c];
+    return fmaf(kept.has(r, c) ? dweights(r, c) : 0.f, params.out_scale, -delta[c]);
+  }
+
   static CUTE_DEVICE int query_of(Visit const& visit, int c) {
     return visit.query + threadIdx.x % 4 * 2 + c / 2 * 8 + c % 2;
   }
@@ -97,7 +107,7 @@ struct ScoreGradients {
         Sloped const logit = transform_score<Traits, true>(params, scores(r, c) * scale.factor, visit.batch,
                                                            {query_of(visit, c), visit.head}, key, 0);
         scores(r, c) = fmaf(logit.value, scale.gain, -lse[c]);
-        dweights(r, c) = (dweights(r, c) - delta[c]) * logit.slope;
+        dweights(r, c) = less_delta(params, r, c) * logit.slope;
       } else {
         scores(r, c) = fmaf(scores(r, c), params.score_gain, -lse[c]);
       }
@@ -108,12 +118,8 @@ struct ScoreGradients {
     int const key = visit.key + first_key + fragment_row(0);
     uint32_t visible[2] = {~0u, ~0u};
     if constexpr (Traits::kMasked) {
-      visible[0] = visible[1] = 0;
-      CUTE_UNROLL
-      for (int c = 0; c < kColumns; ++c) {
-        uint32_t const bits = bits_from_key(params.mask, visit.batch, {query_of(visit, c), visit.head}, key);
-        visible[0] |= (bits & 1) << c, visible[1] |= (bits >> 2 & 1) << c;
-      }
+      UserMask<Traits, 128, Params> const user{params};
+      user.template visible_from<Traits::kQueries>(visible, visit.batch, {visit.query, visit.head}, key);
     }
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "hopper/backward/gemms.cuh"
+#include "hopper/dropout.cuh"
 #include "hopper/results.cuh"
 #include "hopper/score.cuh"
 #include "hopper/user_mask.cuh"
@@ -69,6 +70,8 @@ class RowTerms {
       shared.v_ring.wait(at);
       issue_dots<Element, Config::kValueDim>(dweights, shared.dweights.rows, warp / 4 * 64,
                                              shared.dweights.keys[at.stage]);
+      KeptWeights<kKeys> kept;
+      if constexpr (Config::kDropout) kept.draw(params, batch, {first.token + 16 * warp, first.head}, key);
       wait_for_product<1>(weights);
       arrive_as_warp(shared.k_ring.empty[at.stage]);
       CUTE_UNROLL
@@ -81,7 +84,8 @@ class RowTerms {
       arrive_as_warp(shared.v_ring.empty[at.stage]);
       CUTE_UNROLL
       for (int i = 0; i < size(weights); ++i) {
-        total[i % 2] += weights(i), delta[i % 2] = fmaf(weights(i), dweights(i), delta[i % 2]);
+        float const dweight = Config::kDropout ? kept.undo(params, dweights(i), i % 2, i / 2) : dweights(i);
+        total[i % 2] += weights(i), delta[i % 2] = fmaf(weights(i), dweight, delta[i % 2]);
       }
     });
     CUTE_UNROLL
@@ -111,7 +115,7 @@ class RowTerms {
     }
   }
 
-  CUTE_DEVICE auto user_mask() const { return UserMask<kKeys, decltype(params.mask)>{params.mask}; }
+  CUTE_DEVICE auto user_mask() const { return UserMask<Traits, kKeys, Params>{params}; }
 
   // In base 2.
   CUTE_DEVICE void to_logits(Accumulator<kKeys>& scores, int r, RowPlace row, int key, bool partial) const {

@@ -55,7 +55,7 @@ CUTE_DEVICE BlockRange range_of_tile(Params const& params, Sequence sequence, in
 template <class Traits, class Params>
 CUTE_DEVICE uint32_t mask_summary(Params const& params, int batch, RowPlace first, int key) {
   RowPlace const last{first.token + Traits::kQueries - 1, first.head};
-  return UserMask<Traits::kKeys, decltype(params.mask)>{params.mask}.summary(batch, first, last, key);
+  return UserMask<Traits, Traits::kKeys, Params>{params}.summary(batch, first, last, key);
 }
 
 // How many tiles there are up to this visit's own, in the stream's order.

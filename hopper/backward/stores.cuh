@@ -6,12 +6,6 @@
 
 namespace fa3 {
 
-// Transposes the 8 x 8 matrix of which each lane holds two elements.
-CUTE_DEVICE uint32_t transposed(uint32_t word) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-  return word;
-}
-
 // Stores a warp's 16 rows of an accumulator, as far as their tokens lie in `span`. If Transposed, the rows are channels
 // and the columns tokens. Neighbours swap words, to write whole sectors.
 template <class Element, bool Transposed, class Values, class Gradient>

@@ -18,7 +18,7 @@ struct TileEnd {
 
   template <class Values>
   CUTE_DEVICE void put_dv(Values const& values, int band) const {
-    put(values, band, 1.f, params.dv, sums().dv);
+    put(values, band, Traits::kDropout ? params.out_scale : 1.f, params.dv, sums().dv);
   }
 
  private:

@@ -8,6 +8,7 @@
 #include "hopper/backward/dq_sums.cuh"
 #include "hopper/backward/gemms.cuh"
 #include "hopper/backward/tile_end.cuh"
+#include "hopper/dropout.cuh"
 #include "hopper/score.cuh"
 
 namespace fa3 {
@@ -24,6 +25,17 @@ class WideConsumer {
   using ScoreTile = typename Traits::ScoreTile;
   static constexpr int kBands = ceil_div(KeepsDk ? Traits::kHeadDim : Traits::kValueDim, 64),
                        kSteps = Traits::kKeys / 16;
+
+  // Whether the score gradients take other factors than the weights that multiply dO.
+  static constexpr bool kHasOwnFactors = Traits::kTransforms || Traits::kDropout;
+
+  // Each consumer draws them for itself.
+  CUTE_DEVICE KeptWeights<Traits::kKeys> kept_weights() const {
+    KeptWeights<Traits::kKeys> kept;
+    Visit const& at = visit();
+    if constexpr (Traits::kDropout) kept.draw(params, at.batch, {at.query + 16 * warp, at.head}, at.key);
+    return kept;
+  }
 
   CUTE_DEVICE bool open_visit() {
     shared.stage_ring.wait(stage());
@@ -159,13 +171,14 @@ class ValueConsumer : public WideConsumer<Traits, Params, false> {
  private:
   static constexpr int kFirstPanel = Traits::kDqTrails ? 1 : 0;  // of an odd number, the one that trails has the fewer
 
-  // With a transform, the other consumer needs the weights times their slopes. They go where it puts its results.
+  // The other consumer needs all the weights, times any slopes. If those differ, they go where it puts its results.
   CUTE_DEVICE void make_weights() {
     auto const& stats = shared.stats[stage().stage];
     float2 const lse = this->own_of(stats.lse);
     bool const partial = visit().flags.partial, is_coarse = stats.is_coarse;
     Block scores, slopes;
     issue_dots<typename Traits::Element, Traits::kHeadDim>(scores, shared.q[stage().stage], 0, shared.k[0]);
+    auto const kept = this->kept_weights();
     wait_for_product<0>(scores);
     to_exponents(scores, slopes, lse);
     arrive_as_warp(shared.stage_ring.empty[stage().stage]);
@@ -180,13 +193,18 @@ class ValueConsumer : public WideConsumer<Traits, Params, false> {
     } else if (!this->first) {  // the other consumer has then read the last weights
       shared.ds_ring.wait(Cursor<1>::after(count - 1));
     }
-    this->write(this->weights(), scores);
-    if constexpr (Traits::kTransforms) {
+    if constexpr (Traits::kDropout) {
+      this->write(this->weights(), kept.of(scores));
+    } else {
+      this->write(this->weights(), scores);
+    }
+    if constexpr (Base::kHasOwnFactors) {
       // A hook's slope may be anything where its score is hidden.
       CUTE_UNROLL
-      for (int i = 0; i < size(scores); ++i) slopes(i) = scores(i) == 0.f ? 0.f : slopes(i) * scores(i);
+      for (int i = 0; Traits::kTransforms && i < size(scores); ++i)
+        slopes(i) = scores(i) == 0.f ? 0.f : slopes(i) * scores(i);
       shared.ds_ring.acquire(Cursor<1>::after(count));
-      this->write(shared.ds[0], slopes);
+      this->write(shared.ds[0], Traits::kTransforms ? slopes : scores);
     }
     publish_as_warp(shared.has_weights);
   }
@@ -219,7 +237,7 @@ class ValueConsumer : public WideConsumer<Traits, Params, false> {
     for (int r = 0; r < 2; ++r) {
       uint32_t hidden = row(r).token < at.sequence.queries ? 0 : ~0u;
       if constexpr (Traits::kMasked) {
-        hidden |= ~UserMask<Traits::kKeys, decltype(params.mask)>{params.mask}.visible(at.batch, row(r), at.key);
+        hidden |= ~UserMask<Traits, Traits::kKeys, Params>{params}.visible(at.batch, row(r), at.key);
       }
       Mask<Traits, false, true, Traits::kKeys>::of(at.sequence, params).apply(scores, r, row(r).token, at.key, hidden);
     }
@@ -279,11 +297,16 @@ class KeyConsumer : public WideConsumer<Traits, Params, true> {
     Block dweights;
     shared.dout_ring.wait(dout_at());
     issue_dots<Element, Traits::kValueDim>(dweights, shared.dout[dout_at().stage], 0, shared.v);
+    auto const kept = this->kept_weights();
     wait_for_product<0>(dweights);
+    CUTE_UNROLL
+    for (int i = 0; Traits::kDropout && i < size(dweights); ++i) {
+      dweights(i) = kept.undo(params, dweights(i), i % 2, i / 2);
+    }
     arrive_as_warp(shared.dout_ring.empty[dout_at().stage]);
     if (this->last) arrive_as_warp(shared.v_ring.empty[0]);
     shared.has_weights.wait(count % 2);
-    uint128_t const* const factors = &this->matrix_row(Traits::kTransforms ? shared.ds[0] : this->weights());
+    uint128_t const* const factors = &this->matrix_row(Base::kHasOwnFactors ? shared.ds[0] : this->weights());
     CUTE_UNROLL
     for (int step = 0; step < Base::kSteps; ++step) {
       uint32_t words[4];

@@ -1,4 +1,4 @@
-// Merges what a worker's warps left of a tile.
+// Merges what a worker's crews left of a tile.
 #pragma once
 
 #include "hopper/decode/traits.cuh"
@@ -6,11 +6,12 @@
 namespace fa3 {
 
 template <class Traits>
-CUTE_DEVICE MergedQuad merge_warps(typename Traits::Shared const& shared, int row, int quad) {
-  MergedQuad merged, parts[Traits::kWarps];
+CUTE_DEVICE MergedQuad merge_crews(typename Traits::Shared const& shared, int row, int quad) {
+  MergedQuad merged, parts[Traits::kCrews];
   CUTE_UNROLL
-  for (int warp = 0; warp < Traits::kWarps; ++warp)
-    parts[warp] = {shared[warp].weights[row], shared[warp].sums[row][quad]};
+  for (int crew = 0; crew < Traits::kCrews; ++crew) {
+    parts[crew] = {shared[crew].weights[row], shared[crew].sums[row][quad]};
+  }
   merged.add_all(parts);
   return merged;
 }
@@ -27,11 +28,11 @@ template <class Traits, class Params>
 CUTE_DEVICE void finish_tile(Params const& params, WorkTile const& tile, typename Traits::Shared const& shared) {
   constexpr int row_quads = Traits::kValueDim / 4;
   auto const workspace = workspace_of(params);
-  int const rows = rows_in<Traits>(tile, params);
-  if (!Traits::kInvariant && tile.split.parts > 1 && threadIdx.x == 0) workspace.describe(tile, rows);
-  for (uint32_t at = threadIdx.x; at < rows * row_quads; at += Traits::kThreads) {
+  int const rows = rows_in<Traits>(tile, params), thread = Traits::thread_in_worker();
+  if (!Traits::kInvariant && tile.split.parts > 1 && thread == 0) workspace.describe(tile, rows);
+  for (uint32_t at = thread; at < rows * row_quads; at += Traits::kWorkerThreads) {
     int const row = at / row_quads, quad = at % row_quads;
-    MergedQuad const merged = merge_warps<Traits>(shared, row, quad);
+    MergedQuad const merged = merge_crews<Traits>(shared, row, quad);
     if (tile.split.parts > 1) {
       workspace.sums(tile.split.slot(), row)[quad] = merged.sums;
       if (quad == 0) workspace.weight(tile.split.slot(), row) = merged.weight;
@@ -41,7 +42,7 @@ CUTE_DEVICE void finish_tile(Params const& params, WorkTile const& tile, typenam
   }
 }
 
-// Each worker leaves its part in its first warp's memory, where the others read it. So no second kernel is needed.
+// Each worker leaves its part in its first crew's memory, where the others read it. So no second kernel is needed.
 template <class Traits, class Params>
 CUTE_DEVICE void finish_in_cluster(Params const& params, WorkTile const& tile, typename Traits::Shared& shared) {
   constexpr int row_quads = Traits::kValueDim / 4, largest_cluster = 8;
@@ -51,7 +52,7 @@ CUTE_DEVICE void finish_in_cluster(Params const& params, WorkTile const& tile, t
   uint32_t const quads = rows_in<Traits>(tile, params) * row_quads;
   for (uint32_t at = threadIdx.x; at < quads; at += Traits::kThreads) {
     int const row = at / row_quads, quad = at % row_quads;
-    MergedQuad const merged = merge_warps<Traits>(shared, row, quad);
+    MergedQuad const merged = merge_crews<Traits>(shared, row, quad);
     shared[0].sums[row][quad] = merged.sums;
     if (quad == 0) weight_of(shared[0], row) = merged.weight;
   }

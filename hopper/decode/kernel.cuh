@@ -1,4 +1,4 @@
-// The decode kernel, for requests whose queries fill only 16 rows of a KV head. It is bound by memory.
+// The decode kernel, for requests whose queries fill at most 32 rows of a KV head. It is bound by memory.
 #pragma once
 
 #include "hopper/decode/finish.cuh"
@@ -20,19 +20,24 @@ template <class Config, class Params>
 CUTE_DEVICE void decode(Params const& params) {
   using Traits = DecodeTraits<Config>;
   extern __shared__ __align__(1024) char shared_bytes[];
-  auto& shared = *reinterpret_cast<typename Traits::Shared*>(shared_bytes);
-  int const warp = warp_uniform(threadIdx.x / 32);
-  DecodeSchedule<Traits, Params> schedule(params);
+  int const worker = Traits::kWorkers > 1 ? warp_uniform(Traits::worker_in_block()) : 0;
+  int const warp = warp_uniform(Traits::thread_in_worker() / 32);
+  auto& shared = reinterpret_cast<typename Traits::Shared*>(shared_bytes)[worker];
+  DecodeSchedule<Traits, Params> schedule(params, blockIdx.x * Traits::kWorkers + worker);
   wait_for_previous_kernel();
   if constexpr (Traits::kPaged) prefetch_small_table<Traits::kThreads>(params);
 
-  if (params.workspace.slots > 0 && threadIdx.x == 0) schedule.clear_slots();
+  if (params.workspace.slots > 0 && Traits::thread_in_worker() == 0) schedule.clear_slots();
   schedule.for_each_tile([&](WorkTile& tile, auto find_split) {
-    DecodeWarp<Traits, Params>(params, tile, shared[warp]).run(warp, find_split);
-    __syncthreads();
+    WorkTile own = tile;
+    DecodeWarp<Traits, Params> share(params, tile, own, shared, warp);
+    share.run(find_split);
+    if constexpr (Traits::kCrews == 1) return share.finish_alone();
+    share.hand_over();
+    Traits::sync_worker();
     if (Traits::in_clusters(params)) return finish_in_cluster<Traits>(params, tile, shared);
     finish_tile<Traits>(params, tile, shared);
-    __syncthreads();
+    Traits::sync_worker();
   });
   if (Traits::kRagged) clear_unused_tokens<Traits::kThreads>(params, blockIdx.x, gridDim.x);
 }

@@ -1,4 +1,4 @@
-// A warp's own loads: its blocks of K and V, into a ring.
+// A warp's share of its crew's loads: blocks of K and V, into a ring.
 #pragma once
 
 #include "csrc/cutlass_kernels/gather.cuh"
@@ -10,19 +10,19 @@ namespace fa3 {
 
 template <class Traits, class Params>
 struct DecodeLoader {
-  static constexpr int kAbsent = -1;
+  static constexpr int kAbsent = -1, kOwnKeys = Traits::kKeys / Traits::kCrewWarps;
 
   Params const& params;
   WorkTile const& tile;
-  Gather<Traits::kKeys, cute::min(kRowLanes<Traits::kKeyUnits>, kRowLanes<Traits::kValueUnits>)> rows{
-      int(threadIdx.x % 32)};
+  int member;  // of the crew
+  Gather<kOwnKeys, cute::min(kRowLanes<Traits::kKeyUnits>, kRowLanes<Traits::kValueUnits>)> rows{int(threadIdx.x % 32)};
 
   // The page of this lane's key; in a tensor, its batch. Keys that no query sees are kAbsent, and load as zeros.
   CUTE_DEVICE int look_up(int block) const {
     int const key = own_key(block);
     bool seen = block < tile.blocks && mask_of<Traits>(tile, params).key_begin(0) <= key && key < tile.sequence.keys;
     if constexpr (Traits::kMasked) {
-      UserMask<64, decltype(params.mask)> const user{params.mask};
+      UserMask<Traits, 64, Params> const user{params};
       RowPlace const first{place_in<Traits>(tile, params, 0).token, tile.head};
       RowPlace const last{place_in<Traits>(tile, params, Traits::kRows - 1).token,
                           int(tile.head + params.packing.heads - 1)};
@@ -40,14 +40,14 @@ struct DecodeLoader {
   }
 
  private:
-  CUTE_DEVICE int own_key(int block) const { return key_of<Traits>(tile, block) + rows.own_row(); }
+  CUTE_DEVICE int own_key(int block) const { return key_of<Traits>(tile, block) + member * kOwnKeys + rows.own_row(); }
 
   template <int Units, class Source, class Tile>
   CUTE_DEVICE void load(Source const& source, int units, int page, int key, Tile& to) const {
     char const* own_row = Traits::kPaged    ? cached_row(params.pages, source, page, key, tile.kv_head)
                           : page == kAbsent ? nullptr
                                             : row_address(source, page, tile.sequence.k_start + key, tile.kv_head);
-    rows.template copy<Units>(own_row, units, to);
+    rows.template copy<Units>(own_row, units, to, member * kOwnKeys);
   }
 };
 

@@ -1,4 +1,4 @@
-// One warp's share of a tile: every kWarps-th block, with a softmax of its own. It waits for no other warp.
+// One warp's share of a tile: 16 rows of every kCrews-th block, with a softmax of its own. It waits only for its crew.
 #pragma once
 
 #include "hopper/decode/loader.cuh"
@@ -10,64 +10,126 @@ namespace fa3 {
 template <class Traits, class Params>
 class DecodeWarp {
  public:
-  CUTE_DEVICE DecodeWarp(Params const& params, WorkTile& tile, typename Traits::WarpMemory& memory)
-      : params(params), tile(tile), memory(memory) {}
+  // `own` starts as a copy of the tile.
+  CUTE_DEVICE DecodeWarp(Params const& params, WorkTile const& tile, WorkTile& own, typename Traits::Shared& shared,
+                         int warp)
+      : params(params),
+        tile(tile),
+        own(own),
+        crew(warp / Traits::kCrewWarps),
+        member(warp % Traits::kCrewWarps),
+        memory(shared[crew]) {
+    own.row += 16 * member;
+  }
 
-  // Leaves its rows' sums and weights in its memory.
   template <class Meanwhile>
-  CUTE_DEVICE void run(int warp, Meanwhile meanwhile) {
-    constexpr int stages = Traits::kStages, stride = Traits::kWarps;
-    DecodeLoader<Traits, Params> const loader{params, tile};
+  CUTE_DEVICE void run(Meanwhile meanwhile) {
+    constexpr int stages = Traits::kStages, stride = Traits::kCrews;
+    DecodeLoader<Traits, Params> const loader{params, tile, member};
+    auto& blocks = memory.blocks;
     int pages[stages];
     CUTE_UNROLL
-    for (int i = 0; i < stages; ++i) pages[i] = loader.look_up(warp + i * stride);
+    for (int i = 0; i < stages; ++i) pages[i] = loader.look_up(crew + i * stride);
     // Small loads go first, or they would wait behind the large ones.
-    queries.load(params, tile);
-    describe_scales<Traits>(tile, params, tile.kv_head);
+    queries.load(params, own);
+    describe_scales<Traits>(own, params, tile.kv_head);
     CUTE_UNROLL
-    for (int i = 0; i < stages - 1; ++i) loader.load_block(warp + i * stride, pages[i], memory.k[i], memory.v[i]);
+    for (int i = 0; i < stages - 1; ++i) loader.load_block(crew + i * stride, pages[i], blocks.k[i], blocks.v[i]);
     meanwhile();
     queries.convert();
     attention.start();
 
     int page = pages[stages - 1], stage = 0, free_stage = stages - 1;
     CUTE_NO_UNROLL
-    for (int block = warp; block < tile.blocks; block += stride) {
-      loader.load_block(block + (stages - 1) * stride, page, memory.k[free_stage], memory.v[free_stage]);
-      page = loader.look_up(block + stages * stride);
-      attend(key_of<Traits>(tile, block), stage);
+    for (int block = crew; block < tile.blocks; block += stride) {
+      attend(key_of<Traits>(tile, block), stage, [&] {
+        loader.load_block(block + (stages - 1) * stride, page, blocks.k[free_stage], blocks.v[free_stage]);
+        page = loader.look_up(block + stages * stride);
+      });
       free_stage = stage;
       stage = stage + 1 == stages ? 0 : stage + 1;
     }
-    auto const& softmax = attention.softmax;
+    if (Traits::kCrewWarps > 1) Traits::sync_crew();
+  }
+
+  // Leaves its rows' sums and weights in the crew's memory, to be merged with the other crews'.
+  CUTE_DEVICE void hand_over() {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      memory.weights[fragment_row(r)] = softmax.weight(r, softmax.row_total(r));
-      Gemms::write_row(memory.sums[fragment_row(r)], attention.values, r, tile.out_scale * softmax.kUnit);
+      int const row = 16 * member + fragment_row(r);
+      memory.weights[row] = weight(r);
+      write_sums(memory.sums[row], r);
+    }
+  }
+
+  // A worker's only crew has nothing to merge. Its rows go straight into the output, or into the worker's part.
+  CUTE_DEVICE void finish_alone() {
+    auto const workspace = workspace_of(params);
+    int const rows = rows_in<Traits>(tile, params);
+    if (tile.split.parts > 1 && Traits::thread_in_worker() == 0) workspace.describe(tile, rows);
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      int const row = 16 * member + fragment_row(r);
+      RowWeight const whole = weight(r);
+      if (row >= rows) continue;
+      if (tile.split.parts > 1) {
+        workspace.weight(tile.split.slot(), row) = whole;
+        write_sums(workspace.sums(tile.split.slot(), row), r);
+      } else {
+        write_output(attention.row(r), r, whole);
+      }
     }
   }
 
  private:
   using Gemms = WarpGemms<Traits>;
 
-  CUTE_DEVICE void attend(int key, int stage) {
-    attention.attend(key, memory.v[stage], [&](auto& scores) {
-      wait_for_copies<Traits::kStages - 1>();
-      __syncwarp();
-      Gemms::scores_of(scores, queries.operand, memory.k[stage]);
-      if constexpr (Traits::kScalesQueries) {
-        CUTE_UNROLL
-        for (int i = 0; i < size(scores); ++i) scores(i) *= queries.descale[i % 2];
+  template <class LoadNext>
+  CUTE_DEVICE void attend(int key, int stage, LoadNext load_next) {
+    constexpr bool alone = Traits::kCrewWarps == 1;
+    if (alone) load_next();
+    attention.attend(key, memory.blocks.v[stage], [&](auto& scores) {
+      // A crew's meeting tells it both that this block is there and that the last is done with.
+      wait_for_copies<Traits::kStages - (alone ? 1 : 2)>();
+      Traits::sync_crew();
+      if (!alone) load_next();
+      Gemms::scores_of(scores, queries.operand, memory.blocks.k[stage]);
+      queries.descale_scores(scores);
+    });
+    if (alone) __syncwarp();
+  }
+
+  CUTE_DEVICE RowWeight weight(int r) const { return attention.softmax.weight(r, attention.softmax.row_total(r)); }
+  CUTE_DEVICE float sum_scale() const { return own.out_scale * attention.softmax.kUnit; }
+
+  CUTE_DEVICE void write_sums(float4* to, int r) const {
+    Gemms::for_each_run(attention.values, r, sum_scale(),
+                        [&](int index, auto run) { reinterpret_cast<decltype(run)*>(to)[index] = run; });
+  }
+
+  CUTE_DEVICE void write_output(RowPlace row, int r, RowWeight whole) const {
+    using Output = typename Traits::Output;
+    RowFinish const end(params, whole, row.head);
+    char* const to = row_address(params.out_rows, tile.batch, tile.sequence.q_start + row.token, row.head);
+    Gemms::for_each_run(attention.values, r, sum_scale() * end.scale, [&](int index, auto run) {
+      if (index * sizeof(run) >= 32 * params.out_units) return;
+      if constexpr (Traits::kWidens) {
+        reinterpret_cast<uint2*>(to)[index] = {pack_pair<Output>(run.x, run.y), pack_pair<Output>(run.z, run.w)};
+      } else {
+        reinterpret_cast<uint32_t*>(to)[index] = pack_pair<Output>(run.x, run.y);
       }
     });
-    __syncwarp();
+    if (params.lse == nullptr || lane_index() % 4 != 0) return;
+    stored_lse(params, Traits::kRagged, tile.batch, tile.sequence.q_start, row) = end.lse;
   }
 
   Params const& params;
-  WorkTile& tile;
-  typename Traits::WarpMemory& memory;
+  WorkTile const& tile;
+  WorkTile& own;  // from this warp's first row on
+  int crew, member;
+  typename Traits::CrewMemory& memory;
   DecodeQueries<Traits> queries;
-  WarpAttention<Traits, Params> attention{params, tile};
+  WarpAttention<Traits, Params> attention{params, own};
 };
 
 }  // namespace fa3

@@ -49,6 +49,12 @@ struct DecodeQueries {
     }
   }
 
+  template <class Scores>
+  CUTE_DEVICE void descale_scores(Scores& scores) const {
+    CUTE_UNROLL
+    for (int i = 0; Traits::kScalesQueries && i < size(scores); ++i) scores(i) *= descale[i % 2];
+  }
+
  private:
   // A power of two brings the row's largest value to 2^14 or so. BF16 values down to 2^-31 of it are then exact halves.
   CUTE_DEVICE void scale_to_half(int r) {

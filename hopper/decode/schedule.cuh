@@ -16,19 +16,23 @@ namespace fa3 {
 template <class Traits, class Params>
 class DecodeSchedule {
  public:
-  CUTE_DEVICE explicit DecodeSchedule(Params const& params)
-      : params(params), team(blockIdx.x >> params.team_bits), member(blockIdx.x - (team << params.team_bits)) {}
+  CUTE_DEVICE DecodeSchedule(Params const& params, uint32_t worker)
+      : params(params), team(worker >> params.team_bits), member(worker - (team << params.team_bits)) {}
 
   // Calls visit(WorkTile, finish) for each of this worker's tiles. The tile lacks its split until finish() is called,
   // which can wait until its first loads are on their way. The whole warp takes part.
   template <class Visit>
   CUTE_DEVICE void for_each_tile(Visit visit) {
     int const requests = params.q_lengths.sequences, lane = lane_index();
-    uint64_t own = lane < requests ? request(lane).cost() : 0, total = own;
+    uint64_t prefill = 0;
+    auto tally = [&](Request const& each) { return prefill += each.prefill_cost, each.cost(); };
+    uint64_t own = lane < requests ? tally(request(lane)) : 0, total = own;
 #pragma unroll 4
-    for (int batch = 32 + lane; batch < requests; batch += 32) total += request(batch).cost();
+    for (int batch = 32 + lane; batch < requests; batch += 32) total += tally(request(batch));
     uint64_t through = sum_through_lane(own);
-    quota = ::max((sum_over_lanes(total) + teams() - 1) / teams(), uint64_t(Traits::kWarps));
+    total = sum_over_lanes(total);
+    uint32_t const busy = Traits::kRagged && Traits::kPaged ? busy_teams(total, sum_over_lanes(prefill)) : teams();
+    quota = ::max((total + busy - 1) / busy, uint64_t(Traits::kCrews));
 
     // Finds the first request that ends past the start of this team's stretch.
     int batch = 0;
@@ -46,7 +50,7 @@ class DecodeSchedule {
 
   // A worker has two slots: for a tile that it continues, and for one that it starts.
   CUTE_DEVICE int continuing_slot(int of_team) const { return member * teams() + of_team; }
-  CUTE_DEVICE int starting_slot(int of_team) const { return gridDim.x + continuing_slot(of_team); }
+  CUTE_DEVICE int starting_slot(int of_team) const { return workers() + continuing_slot(of_team); }
 
   CUTE_DEVICE void clear_slots() const {
     workspace_of(params).record(continuing_slot(team)).split.parts = 0;
@@ -55,12 +59,13 @@ class DecodeSchedule {
 
  private:
   // A tile costs about as much as this many more blocks.
-  static constexpr uint32_t kTileCost = Traits::kWarps;
+  static constexpr uint32_t kTileCost = Traits::kCrews;
 
   struct Request {
     Sequence sequence;
     BlockRange range;
     uint32_t tiles, tile_cost;  // of each member
+    uint64_t prefill_cost;      // what it takes in the forward kernel, if it goes there
 
     CUTE_DEVICE uint64_t cost() const { return uint64_t(tiles) * tile_cost; }
   };
@@ -71,13 +76,19 @@ class DecodeSchedule {
            __reduce_add_sync(kAllLanes, uint32_t(value) % (1 << bits));
   }
 
-  CUTE_DEVICE uint32_t teams() const { return gridDim.x >> params.team_bits; }
+  static CUTE_DEVICE uint32_t workers() { return gridDim.x * Traits::kWorkers; }
+  CUTE_DEVICE uint32_t teams() const { return workers() >> params.team_bits; }
   CUTE_DEVICE uint32_t member_heads() const { return params.streams >> params.team_bits; }
   CUTE_DEVICE uint64_t begin() const { return team * quota; }
 
+  // Some of the multiprocessors can keep memory busy. The others are left to a prefill that runs at the same time.
+  CUTE_DEVICE uint32_t busy_teams(float decode, float prefill) const {
+    return prefill > 0.15f * decode ? __float2uint_ru(teams() * params.least_share) : teams();
+  }
+
   // Short parts fill the GPU with a single request, and long ones cost a full GPU less.
   CUTE_DEVICE int part_blocks(BlockRange range) const {
-    int const fewest_keys = range.blocks * Traits::kKeys <= 2048 ? Traits::kShortestPart : 2 * Traits::kShortestPart;
+    int const fewest_keys = Traits::kShortestPart * (range.blocks * Traits::kKeys <= 2048 ? 1 : 2);
     return ::max(ceil_div(uint32_t(range.blocks), params.most_parts), uint32_t(fewest_keys / Traits::kKeys));
   }
 
@@ -88,9 +99,12 @@ class DecodeSchedule {
     BlockRange const range = mask.template blocks<Traits::kKeys>(0, sequence.queries - 1);
     uint32_t const tile_cost =
         Traits::in_clusters(params)
-            ? ::max(ceil_div(range.blocks, params.cluster_size), Traits::kWarps) * params.cluster_size
+            ? ::max(ceil_div(range.blocks, params.cluster_size), Traits::kCrews) * params.cluster_size
             : range.blocks + kTileCost * (Traits::kInvariant ? ceil_div(range.blocks, part_blocks(range)) : 1);
-    return {sequence, range, ceil_div(rows, uint32_t(Traits::kRows)) * member_heads(), tile_cost};
+    // Multiplying a key with 128 rows takes about as long as reading it in FP8.
+    uint32_t const prefill_tiles = ceil_div(sequence.queries * params.packing.heads - rows, 128u) * member_heads();
+    return {sequence, range, ceil_div(rows, uint32_t(Traits::kRows)) * member_heads(), tile_cost,
+            uint64_t(prefill_tiles) * range.blocks / sizeof(typename Traits::KvStorage)};
   }
 
   // Returns where the next request starts.
@@ -155,8 +169,8 @@ class DecodeSchedule {
     PartRecord record = record_of(tile, rows_in<Traits>(tile, params));
     record.fixed_parts = parts, record.first_fixed_slot = first_slot;
     if (first_team == last_team) {
-      merge_share<Traits>(params, record);
-    } else if (threadIdx.x == 0) {
+      merge_share<Traits, Traits::kWorkerThreads>(params, record, Traits::thread_in_worker());
+    } else if (Traits::thread_in_worker() == 0) {
       workspace_of(params).record(tile.split.slot()) = record;
     }
   }

@@ -15,35 +15,54 @@ struct DecodeTraits : ScoreTraits<Config> {
   using Element = conditional_t<kWidens, half_t, KvStorage>;  // FP8 becomes half precision in one step
   static constexpr bool kScalesQueries = kWidens && is_same_v<Query, bfloat16_t>;
 
-  static constexpr int kRows = 16, kKeys = Config::kBlockKeys, kWarps = Config::kThreads / 32;
-  static constexpr int kKeyUnits = Config::kHeadDim * sizeof(KvStorage) / 16;
-  static constexpr int kValueUnits = Config::kValueDim * sizeof(KvStorage) / 16;
-  static_assert(kKeys == 16 || kKeys == 32, "a lane finds one key");
+  // A block of threads is one or more workers. A worker's crews take turns at a tile's blocks of keys, and each warp of
+  // a crew has 16 of the rows.
+  static constexpr int kCrewWarps = Config::kCrewWarps, kCrews = Config::kCrews,
+                       kWorkerThreads = 32 * kCrewWarps * kCrews;
+  static constexpr int kWorkers = Config::kThreads / kWorkerThreads;
+  static constexpr int kRows = 16 * kCrewWarps, kKeys = Config::kBlockKeys;
+  static constexpr int kKeyUnits = round_up(Config::kHeadDim * int(sizeof(KvStorage)), 64) / 16;
+  static constexpr int kValueUnits = round_up(Config::kValueDim * int(sizeof(KvStorage)), 64) / 16;
 
   // What the pieces that are shared with the forward kernel ask.
   static constexpr bool kFp8 = false, kQuantized = false, kPacked = true, kHasFirstKey = true;
   using KeyMask = Mask<Config, false, true, kKeys>;  // a window covers causal and full attention
 
-  using KTile = SharedTile<kKeys, round_up(16 * kKeyUnits, 64)>;
-  using VTile = SharedTile<kKeys, round_up(16 * kValueUnits, 64)>;
+  using KTile = SharedTile<kKeys, 16 * kKeyUnits>;
+  using VTile = SharedTile<kKeys, 16 * kValueUnits>;
 
-  union WarpMemory {
+  union CrewMemory {
     struct {
       KTile k[Config::kStages];
       VTile v[Config::kStages];
-    };
+    } blocks;
     struct {
       float4 sums[kRows][Config::kValueDim / 4 + 2];  // padded against bank conflicts
       RowWeight weights[kRows];
     };
   };
-  using Shared = WarpMemory[kWarps];
-  static_assert(sizeof(Shared) == Config::kSharedBytes);
+  static_assert(kCrews > 1 || (Config::kPaged && !Config::kInvariant), "other tiles are finished in shared memory");
+  using Shared = CrewMemory[kCrews];  // of a worker
+  static_assert(kWorkers * sizeof(Shared) == Config::kSharedBytes);
+
+  static CUTE_DEVICE uint32_t worker_in_block() { return kWorkers > 1 ? threadIdx.x / kWorkerThreads : 0; }
+  static CUTE_DEVICE uint32_t thread_in_worker() { return threadIdx.x - worker_in_block() * kWorkerThreads; }
+
+  static CUTE_DEVICE void sync_crew() { sync<32 * kCrewWarps>(8); }
+  static CUTE_DEVICE void sync_worker() { sync<kWorkerThreads>(1); }
 
   // Whether a cluster shares each tile. That takes lengths which the host knows.
   template <class Params>
   static CUTE_DEVICE bool in_clusters(Params const& params) {
     return !Config::kPaged && !Config::kRagged && params.cluster_size > 1;
+  }
+
+ private:
+  template <int Threads>
+  static CUTE_DEVICE void sync(int first_barrier) {
+    if (Threads == 32) return __syncwarp();
+    if (Threads == Config::kThreads) return __syncthreads();
+    asm volatile("bar.sync %0, %1;" ::"r"(first_barrier + threadIdx.x / Threads), "n"(Threads) : "memory");
   }
 };
 

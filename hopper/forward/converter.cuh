@@ -42,8 +42,9 @@ CUTE_DEVICE void widen_rows(Tile& tile, int quarter) {
 
 // Turns each panel of 128 keys and 128 channels. Of its 8 x 8 squares, (i, j) and (j, i) change places in one step, or
 // two on the diagonal turn in theirs. Keys end in the order of csrc/cutlass_kernels/transpose_v.cuh.
-template <int Panels>
-CUTE_DEVICE void transpose_panels(void* first_panel, int quarter) {
+// A call does `Count` of the eight shares of that.
+template <int Panels, int Count>
+CUTE_DEVICE void transpose_panels(void* first_panel, int first_share) {
   constexpr uint32_t panel_bytes = 128 * 128, next_row = 16 * 128, next_unit = 16;
   uint32_t const lane = lane_index(), start = cast_smem_ptr_to_uint(first_panel);
   auto row_start = [](uint32_t row) { return row * 128 + row % 8 * 16; };
@@ -51,9 +52,9 @@ CUTE_DEVICE void transpose_panels(void* first_panel, int quarter) {
   uint32_t const key = row_start(lane % 16), channel = row_start(lane % 8 * 2 + (lane / 4 ^ lane / 8) % 2);
   uint32_t const first_bytes = lane < 16 ? 0x6420 : 0x7531;
   CUTE_UNROLL
-  for (int half = 0; half < 2; ++half) {
+  for (int share = 0; share < Count; ++share) {
     // The squares with i ^ j equal to this. Lanes from 16 on have the partner, whose i differs by `partner`.
-    uint32_t const distance = 2 * quarter + half, partner = distance == 0 ? 1 : distance;
+    uint32_t const distance = first_share + share, partner = distance == 0 ? 1 : distance;
     uint32_t const own = (lane < 16 ? 0 : partner) * (next_row + next_unit);
     uint32_t const from = key ^ own ^ distance * next_unit, to = channel ^ own ^ distance * next_row;
     CUTE_UNROLL
@@ -80,10 +81,24 @@ CUTE_DEVICE void transpose_panels(void* first_panel, int quarter) {
   }
 }
 
-// Where there are no converter warps, a tile that leaves the second consumer without rows has it widen the blocks.
+// Where there are no converter warps, the three loaders share out a block of V: two shares for V's own, and three
+// for each other.
+template <class Traits>
+CUTE_DEVICE void transpose_as_loader(typename Traits::Shared& shared, typename Traits::BlockRing::Position at,
+                                     int member) {
+  __syncwarp();
+  shared.v_landed[at.stage].wait(at.phase);
+  CUTE_NO_UNROLL
+  for (int share = ::max(3 * member - 1, 0); share < 3 * member + 2; ++share) {
+    transpose_panels<Traits::kValueDim / 128, 1>(&shared.v[at.stage], share);
+  }
+  publish_as_warp(shared.v_ring.full[at.stage]);
+}
+
+// A tile that leaves the second consumer without rows has it widen K, and V too where there are no converter warps.
 template <class Traits, class Params>
 CUTE_DEVICE bool consumer_widens(WorkTile const& tile, Params const& params) {
-  return Traits::kIdleConsumerWidens && any_lane(rows_in<Traits>(tile, params) <= Traits::kGroupRows);
+  return Traits::kWidens && any_lane(rows_in<Traits>(tile, params) <= Traits::kGroupRows);
 }
 
 // Converts Count quarters of each block, from `first` on.
@@ -101,12 +116,19 @@ struct Converter {
     });
   }
 
+  // Where converter warps may leave K to an idle consumer, a block takes two arrivals for each quarter. So those warps
+  // never fall a whole ring behind.
+  CUTE_DEVICE void pass_keys(Position at) const {
+    shared.k_landed[at.stage].wait(at.phase);
+    if (elect_one_sync()) shared.k_ring.full[at.stage].arrive();
+  }
+
   CUTE_DEVICE void convert_values(Position at) const {
     convert(shared.v_landed, shared.v_ring, at, [&](int quarter) {
       if constexpr (Traits::kWidens) {
         widen_rows<typename Traits::Weight, Storage, Traits::kKeys, ManyRegisters>(shared.v[at.stage], quarter);
-      } else {
-        transpose_panels<Traits::kValueDim / 128>(&shared.v[at.stage], quarter);
+      } else if constexpr (Traits::kTransposesV) {
+        transpose_panels<Traits::kValueDim / 128, 2>(&shared.v[at.stage], 2 * quarter);
       }
     });
   }

@@ -20,10 +20,14 @@ struct Epilogue {
   Seat seat;
 
   CUTE_DEVICE void store(WorkTile const& tile, typename Traits::Values const& values, RowSoftmax const& softmax) const {
+    if constexpr (Traits::kInvariant) {
+      if (any_lane(tile.split.is_folded())) return fold_part(tile, values, softmax);
+    }
     if constexpr (Traits::kSplit) {
       if (any_lane(tile.split.parts > 1)) return store_part(tile, values, softmax);
     }
-    float total[2], scale[2], lse[2];
+    if constexpr (Traits::kTracksMaxima) store_maxima(tile, softmax);
+    float total[2], scale[2], lse[2] = {};
     float share[2];  // of the denominator that is the keys'
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -45,22 +49,23 @@ struct Epilogue {
       }
       return pack_pair<typename Traits::Output>(pair.x, pair.y);
     });
-    Io{params}.store_output(tile, seat.row(), [&](int panel) -> Panel& { return staging(panel); });
-    if (params.lse == nullptr) return;
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      RowPlace const row = place(tile, fragment_row(r));
-      if (lane_index() % 4 != 0 || row.token >= tile.sequence.queries) continue;
-      stored_lse(tile, row) = Traits::kSinks ? lse[r] : keys_lse(tile, softmax, r, total[r]);
-    }
+    finish_rows(tile, [&](int r) { return Traits::kSinks ? lse[r] : keys_lse(tile, softmax, r, total[r]); });
   }
 
-  // Called a step ahead of store(), which would otherwise wait for V's means and the sinks.
+  // Called a step ahead of store(), which would otherwise wait for V's means, the sinks or the parts before.
   CUTE_DEVICE void prefetch(WorkTile const& tile) const {
     auto fetch = [](float const* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
     if (Traits::kQuantized)
       fetch(for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kValueDim);
     if (Traits::kSinks) fetch(sinks() + tile.head);
+    if constexpr (Traits::kInvariant) {
+      if (!tile.split.is_folded() || tile.split.part == 0 || seat.row() >= rows_in<Traits>(tile, params)) return;
+      CUTE_UNROLL
+      for (int quad = 0; quad < kFoldedQuads; quad += 8) {
+        float4 const* line = folded(::min(quad + lane_index() % 8, kFoldedQuads - 1));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+      }
+    }
   }
 
   // Waits until the copy engine has read this warp's staging buffers.
@@ -102,6 +107,72 @@ struct Epilogue {
         };
         to[2 * c] = {sum(values(r, c) * scale, mean.x), sum(values(r, c + 1) * scale, mean.y)};
       }
+    }
+  }
+
+  // A thread folds its own values in memory of its own: its two rows' weights, and then their sums.
+  static constexpr int kFoldedQuads = 1 + Traits::kValueDim / 8;
+  CUTE_DEVICE float4* folded(int quad) const {
+    uint32_t const warp = blockIdx.x * Traits::kConsumerWarps + seat.row() / 16;
+    return static_cast<float4*>(params.folded) + (warp * kFoldedQuads + quad) * 32 + lane_index();
+  }
+
+  CUTE_DEVICE void fold_part(WorkTile const& tile, typename Traits::Values const& values,
+                             RowSoftmax const& softmax) const {
+    if (any_lane(seat.row() >= rows_in<Traits>(tile, params))) return;
+    float4* const kept = folded(0);
+    float const scale = tile.out_scale * softmax.kUnit;
+    RowWeight const own[2] = {softmax.weight(0, row_total(softmax, 0)), softmax.weight(1, row_total(softmax, 1))};
+    auto own_quad = [&](int c) -> float4 {
+      return {values(0, c) * scale, values(0, c + 1) * scale, values(1, c) * scale, values(1, c + 1) * scale};
+    };
+    auto keep = [&](RowWeight first, RowWeight second, auto quad) {
+      kept[0] = {first.peak, first.total, second.peak, second.total};
+      CUTE_UNROLL
+      for (int c = 0; c < Traits::kValueDim / 4; c += 2) kept[(1 + c / 2) * 32] = quad(c);
+    };
+    if (any_lane(tile.split.part == 0)) return keep(own[0], own[1], own_quad);
+
+    float4 const before = kept[0];
+    Fold const folds[2] = {{{before.x, before.y}, own[0]}, {{before.z, before.w}, own[1]}};
+    auto folded_quad = [&](int c) -> float4 {
+      float4 const old = kept[(1 + c / 2) * 32], add = own_quad(c);
+      return {folds[0](old.x, add.x), folds[0](old.y, add.y), folds[1](old.z, add.z), folds[1](old.w, add.w)};
+    };
+    if (any_lane(tile.split.part + 1 < tile.split.parts)) return keep(folds[0].weight, folds[1].weight, folded_quad);
+
+    RowFinish const ends[2] = {{params, folds[0].weight, place(tile, fragment_row(0)).head},
+                               {params, folds[1].weight, place(tile, fragment_row(1)).head}};
+    stage_rows([&](int r, int c) {
+      float4 const quad = folded_quad(c);
+      return pack_pair<typename Traits::Output>((&quad.x)[2 * r] * ends[r].scale, (&quad.x)[2 * r + 1] * ends[r].scale);
+    });
+    finish_rows(tile, [&](int r) { return ends[r].lse; });
+  }
+
+  // Before the LSE takes the place of what the quantiser left there.
+  CUTE_DEVICE void store_maxima(WorkTile const& tile, RowSoftmax const& softmax) const {
+    static_assert(!Traits::kSplit);
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      RowPlace const row = place(tile, fragment_row(r));
+      float const largest = softmax.largest_score(r);
+      if (lane_index() % 4 != 0 || row.token >= tile.sequence.queries) continue;
+      float const& lse = stored_lse(tile, row);
+      maximum_beside(params, lse) = largest + (Traits::kQuantized ? lse : 0.f);
+    }
+  }
+
+  // Sends the staged rows on their way, and stores their LSE.
+  template <class Lse>
+  CUTE_DEVICE void finish_rows(WorkTile const& tile, Lse lse) const {
+    Io{params}.store_output(tile, seat.row(), [&](int panel) -> Panel& { return staging(panel); });
+    if (params.lse == nullptr) return;
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      RowPlace const row = place(tile, fragment_row(r));
+      if (lane_index() % 4 != 0 || row.token >= tile.sequence.queries) continue;
+      stored_lse(tile, row) = lse(r);
     }
   }
 

@@ -14,8 +14,10 @@ CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Sh
     for (auto& ring : shared.q_ring) ring.init(4, io.q_writers());
     if (Traits::kMasked) shared.run_ring.init(Traits::kKeyWarps + Traits::kValueWarps);
     if (Traits::kQueued) shared.blocks_loaded = 0;
-    shared.k_ring.init(Traits::kGroups * params.cluster_size, Traits::kWidens ? 4 : Traits::kKeyWarps);
-    shared.v_ring.init(Traits::kGroups * params.cluster_size, Traits::kConverts ? 4 : Traits::kValueWarps);
+    constexpr int k_writers = Traits::kWidens ? 4 + Traits::kConverterWarps : Traits::kKeyWarps;
+    constexpr int v_writers = Traits::kLoadersTranspose ? 3 : Traits::kConverts ? 4 : Traits::kValueWarps;
+    shared.k_ring.init(Traits::kGroups * params.cluster_size, k_writers);
+    shared.v_ring.init(Traits::kGroups * params.cluster_size, v_writers);
     for (int stage = 0; Traits::kConverts && stage < Traits::kStages; ++stage) {
       shared.k_landed[stage].init(1), shared.v_landed[stage].init(1);
     }
@@ -49,15 +51,26 @@ CUTE_DEVICE void forward(Params const& params) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<typename Traits::Shared*>(shared_bytes);
   prepare_shared_memory<Traits>(params, shared);
-  wait_for_previous_kernel();
-
   int const warp = warp_uniform(threadIdx.x / 32);
+  // A publisher that reads no global memory has its first tile ready by the time that the kernel before has ended.
+  constexpr bool publishes_early = !Traits::kQueued && !Traits::kDescaled;
+  if (runs_beside_decoding<Traits>(params)) {  // that kernel has waited for all before it
+    __threadfence();
+    let_next_kernel_start();
+  } else if (!publishes_early) {
+    wait_for_previous_kernel();
+  }
+
   constexpr int producer_warps = 4 * Traits::kProducerGroups;
   if (warp < producer_warps) {
     cutlass::arch::warpgroup_reg_dealloc<Traits::kProducerRegisters>();
+    if (publishes_early && warp > 0) wait_for_previous_kernel();
     Producer<Traits, Params>{params, shared}.run(warp);
+    // Later kernels wait only for this one, so it must not end before the decode kernel.
+    if (runs_beside_decoding<Traits>(params) && warp == 0) wait_for_previous_kernel();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Traits::kConsumerRegisters>();
+    if (publishes_early) wait_for_previous_kernel();
     Seat const seat{warp / 4 - Traits::kProducerGroups, warp % 4, lane_index() == 0 && warp % 4 < params.cluster_size};
     Consumer<Traits, Params>(params, shared, seat).run();
   }

@@ -33,7 +33,7 @@ struct KvSource {
 
  private:
   CUTE_DEVICE auto keys_as_rows(int key) const {
-    if constexpr (Traits::kRagged) {
+    if constexpr (Traits::kRagged && !Traits::kPaged) {
       Sequence const& sequence = tile.sequence;
       return RaggedOrigin{sequence.k_start + sequence.keys, tile.kv_head, kRaggedExtent - sequence.keys + key, 0};
     } else {

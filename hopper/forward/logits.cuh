@@ -29,9 +29,17 @@ class Logits {
   CUTE_DEVICE void fetch_mask(WorkTile const& tile) {
     if constexpr (Traits::kMasked) {
       if (!any_lane(visit.partial())) return;
-      UserMask<Traits::kKeys, decltype(params.mask)> const user{params.mask};
+      UserMask<Traits, Traits::kKeys, Params> const user{params};
       CUTE_UNROLL
       for (int r = 0; r < 2; ++r) visible[r] = user.visible(tile.batch, place(tile, fragment_row(r)), visit.key());
+    }
+  }
+
+  // Also called while Q K^T runs.
+  template <int FirstKey, class Scores, class Kept>
+  CUTE_DEVICE void draw_dropout(Kept& kept, WorkTile const& tile, int block) const {
+    if constexpr (Traits::kDropout) {
+      kept.template draw<FirstKey, 4 * kColumnsPerThread<Scores>>(params, tile.batch, place(tile, 0), key(tile, block));
     }
   }
 

@@ -76,9 +76,12 @@ class Consumer {
   // Passes on the open tile's turns and buffers, which it may widen. V trails K by a block.
   CUTE_DEVICE void rest(bool takes_turn) {
     Converter<Traits, 1, true> const converter{shared, score_gemm.seat.warp};
+    // Only the warp that frees a stage may wait for it. Another could come so late that the stage has been filled
+    // again, and would then wait for ever.
+    bool const frees_stages = score_gemm.seat.warp == 0;
     auto pass_keys = [&] {
-      if constexpr (Traits::kIdleConsumerWidens) converter.convert_keys(score_gemm.k_at);
-      if (!Traits::kIdleConsumerWidens) score_gemm.wait_for_keys();
+      if constexpr (Traits::kWidens) converter.convert_keys(score_gemm.k_at);
+      if (!Traits::kWidens && frees_stages) score_gemm.wait_for_keys();
       score_gemm.release_keys();
     };
     shared.q_ring[turns.group].wait(score_gemm.q_at);
@@ -88,7 +91,8 @@ class Consumer {
     CUTE_NO_UNROLL
     for (; block >= 0; --block) {
       if (block > 0) pass_keys();
-      Traits::kIdleConsumerWidens ? converter.convert_values(value_gemm.at) : value_gemm.wait_for_values();
+      if constexpr (Traits::kIdleConsumerWidens) converter.convert_values(value_gemm.at);
+      if (!Traits::kIdleConsumerWidens && frees_stages) value_gemm.wait_for_values();
       value_gemm.release_values();
       if (block > 0) turns.take(), turns.pass();
     }
@@ -109,7 +113,10 @@ class Consumer {
     while (true) {
       --block;
       issue_both<Part::kLowerHalf>(scores, softmax);
-      if constexpr (Traits::kTransforms) {
+      if constexpr (Traits::kTracksMaxima) {
+        finish_scores<1>(scores);
+        peaks = softmax.exact_peaks(scores);
+      } else if constexpr (Traits::kTransforms) {
         finish_scores<1>(scores);
         peaks = softmax.negative_limit ? softmax.exact_peaks(scores) : softmax.quick_peaks(scores);
       } else if (softmax.negative_limit) {  // before the wait, which hides the branch
@@ -123,6 +130,7 @@ class Consumer {
       if (any_lane(softmax.outgrown_by(peaks) || logits.needs_mask(block) || releases_queries ||
                    output.parks_at(block)))
         break;
+      if (Traits::kTracksMaxima) softmax.note(peaks);
       make_weights(scores, softmax);
       if (block == last_block) return;
     }
@@ -131,8 +139,8 @@ class Consumer {
     bool const parks = output.parks_at(block), lowers = parks && any_lane(softmax.left_behind(peaks));
     bool const masked = logits.mask_if_needed(scores, tile(), block);
     // A window masks a block in every tile. That only lowers the peaks, so if they fitted before they still do.
-    bool const settled =
-        Traits::kWindowed && !any_lane(tile().scale.template needs_sign<Traits>() || !softmax.holds(peaks));
+    bool const settled = Traits::kWindowed && !Traits::kTracksMaxima &&
+                         !any_lane(tile().scale.template needs_sign<Traits>() || !softmax.holds(peaks));
     if ((masked && !settled) || lowers) peaks = softmax.exact_peaks(scores);
     end_unusual_step(scores, peaks, lowers);
     if (parks) output.park(block);
@@ -153,6 +161,7 @@ class Consumer {
 
   template <int FirstKey = 0, class BlockScores>
   CUTE_DEVICE void end_unusual_step(BlockScores& scores, Peaks peaks, bool lowers) {
+    if (Traits::kTracksMaxima) softmax.note(peaks);
     bool const moves = lowers || any_lane(softmax.outgrown_by(peaks));
     Rescale const rescale = moves ? softmax.move_top(scores, peaks, lowers) : Rescale{1.f, 1.f};
     make_weights<FirstKey>(scores, softmax, rescale);
@@ -190,6 +199,7 @@ class Consumer {
     wait_for_keys();
     score_gemm.issue(scores);
     logits.fetch_mask(tile());
+    logits.template draw_dropout<0, Scores>(weights.kept, tile(), block);
     finish_scores<0>(scores);
     start_softmax(scores);
     score_gemm.release_queries_if_done(false, block == 0);
@@ -212,6 +222,7 @@ class Consumer {
     issue_values<Likely>(behind);
     turns.pass();
     logits.fetch_mask(tile());
+    logits.template draw_dropout<FirstKey, BlockScores>(weights.kept, tile(), block);
   }
 
   CUTE_DEVICE void wait_for_keys() {

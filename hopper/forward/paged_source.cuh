@@ -49,6 +49,7 @@ struct PagedSource {
     int const own_key = key + ::min(lane_index() * params.box_keys, Traits::kKeys - 1);  // lane n finds the n-th box
     int const own_page = *page_entry(params.pages, tile.batch, own_key), own_slot = slot_in_page(params.pages, own_key);
     int const head = warp_uniform(tile.kv_head);
+    CacheHint const hint = params.reads_keys_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     FullBarrier& full = acquire();
     if (elect_one_sync()) full.arrive_and_expect_tx(sizeof(Tile));
     CUTE_NO_UNROLL
@@ -57,8 +58,8 @@ struct PagedSource {
       if (!elect_one_sync()) continue;
       CUTE_UNROLL
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(CacheHint::EVICT_NORMAL),
-                               to.panel(panel, row), panel_channels * panel, slot, head, page);
+        SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint), to.panel(panel, row),
+                               panel_channels * panel, slot, head, page);
       }
     }
   }

@@ -21,7 +21,7 @@ struct Producer {
     if (warp == 0) {
       Publisher<Traits, Params>(params, shared).run();
     } else if (warp == 1) {
-      if (Traits::kPacked || elect_one_sync()) run_q_loader();
+      if (kWarpLoadsQ || elect_one_sync()) run_q_loader();
     } else if (Traits::kConverterWarps > 0 && warp >= 4) {
       if constexpr (Traits::kConverterWarps > 0) run_converter(warp - 4);
     } else if (Traits::kWarpsLoad || elect_one_sync()) {
@@ -33,9 +33,10 @@ struct Producer {
 
  private:
   using Position = typename Traits::BlockRing::Position;
+  static constexpr bool kWarpLoadsQ = Traits::kPacked || Traits::kLoadersTranspose;
 
   CUTE_DEVICE auto source(WorkTile const& tile, int member) const {
-    if constexpr (Traits::kPaged) {
+    if constexpr (Traits::kFollowsPages) {
       return PagedSource<Traits, Params>{params, tile, member};
     } else {
       return KvSource<Traits, Params>{params, tile};
@@ -44,26 +45,35 @@ struct Producer {
 
   CUTE_DEVICE void run_q_loader() {
     typename Traits::QRing::Position at;
-    for_each_tile<Traits::kPacked>([&](WorkTile const& tile) {
-#pragma unroll(Traits::kPacked ? 1 : Traits::kGroups)
+    uint32_t blocks = 0;
+    for_each_tile<kWarpLoadsQ>([&](WorkTile const& tile) {
+#pragma unroll(kWarpLoadsQ ? 1 : Traits::kGroups)
       for (int group = 0; group < Traits::kGroups; ++group) {
         FullBarrier& full = shared.q_ring[group].acquire(at);
-        RowsIo<Traits, Params>{params}.load_queries(tile, group * Traits::kGroupRows, shared.q[group], full);
-        if (Traits::kPacked) __syncwarp();
+        if (Traits::kPacked || !kWarpLoadsQ || elect_one_sync()) {
+          RowsIo<Traits, Params>{params}.load_queries(tile, group * Traits::kGroupRows, shared.q[group], full);
+        }
+        if (kWarpLoadsQ) __syncwarp();
       }
       at.advance();
+      if constexpr (Traits::kLoadersTranspose) {
+        CUTE_NO_UNROLL
+        for (int left = tile.blocks; left > 0; --left) help_with_v(blocks++, 2);
+      }
     });
+    help_with_v(blocks, 2);
   }
 
-  // Where there are no warps to spare, a loader converts what it has loaded. To transpose, this one takes half of V.
+  // The loaders of Q and K help a block late, so that their own loads are not held up.
+  CUTE_DEVICE void help_with_v(uint32_t next_block, int member) {
+    if constexpr (Traits::kLoadersTranspose) {
+      if (next_block > 0) transpose_as_loader<Traits>(shared, Position::after(next_block - 1), member);
+    }
+  }
+
+  // Where there are no warps to spare, a loader converts what it has loaded.
   CUTE_DEVICE void run_k_loader(int member) {
-    constexpr bool helps_with_v = Traits::kLoadersConvert && !Traits::kWidens;
     uint32_t loaded = 0;
-    auto help_with_v = [&] {
-      if constexpr (helps_with_v) {
-        if (loaded > 0) converter(1).convert_values(Position::after(loaded - 1));
-      }
-    };
     Position const end = load_blocks([&](WorkTile const& tile, BlockVisit visit, Position at) {
       auto& to = reinterpret_cast<typename Traits::LandedK&>(shared.k[at.stage]);
       source(tile, member).load_k(visit.key(), to, [&]() -> FullBarrier& {
@@ -75,10 +85,9 @@ struct Producer {
       if constexpr (Traits::kIdleConsumerWidens) {
         if (!consumer_widens<Traits>(tile, params)) converter(0).convert_keys(at);
       }
-      help_with_v();
-      ++loaded;
+      help_with_v(loaded++, 1);
     });
-    help_with_v();
+    help_with_v(loaded, 1);
     shared.k_ring.drain(end);
   }
 
@@ -89,9 +98,10 @@ struct Producer {
         FullBarrier& full = shared.v_ring.acquire(at);
         return Traits::kConverts ? shared.v_landed[at.stage] : full;
       });
-      if constexpr (Traits::kLoadersConvert) {
+      if constexpr (Traits::kIdleConsumerWidens) {
         if (!consumer_widens<Traits>(tile, params)) converter(0).convert_values(at);
       }
+      if constexpr (Traits::kLoadersTranspose) transpose_as_loader<Traits>(shared, at, 0);
     }));
   }
 
@@ -100,11 +110,15 @@ struct Producer {
     uint32_t blocks = 0;
     for_each_tile<true>([&](WorkTile const& tile) {
       uint32_t const end = blocks + tile.blocks;
-      if constexpr (Traits::kWidens) converter(member).convert_keys(Position::after(blocks));
+      auto keys = [&, own = !consumer_widens<Traits>(tile, params)](uint32_t block) {
+        converter(member).pass_keys(Position::after(block));
+        if (own) converter(member).convert_keys(Position::after(block));
+      };
+      if constexpr (Traits::kWidens) keys(blocks);
       CUTE_NO_UNROLL
       for (; blocks < end; ++blocks) {
         if constexpr (Traits::kWidens) {
-          if (blocks + 1 < end) converter(member).convert_keys(Position::after(blocks + 1));
+          if (blocks + 1 < end) keys(blocks + 1);
         }
         converter(member).convert_values(Position::after(blocks));
       }
@@ -112,8 +126,7 @@ struct Producer {
   }
 
   CUTE_DEVICE auto converter(int member) const {
-    constexpr int quarters = 4 / Traits::kBlockConverters;
-    return Converter<Traits, quarters>{shared, member * quarters};
+    return Converter<Traits, Traits::kLoadersConvert ? 4 : 1>{shared, member};
   }
 
   template <bool WholeWarp, class Visit>

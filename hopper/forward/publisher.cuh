@@ -45,17 +45,19 @@ class Publisher {
     for (uint32_t index = queue.first(); index < queue.size(); index = queue.claim()) {
       TilePlace place;
       if (!queue.find(index, place)) continue;
-      once([&] {
-        shared.work_ring.acquire(at());
-        describe_tile<Traits>(tile(), params, place);
-      });
-      if constexpr (Traits::kMasked) {
-        publish_masked_tile();
-      } else {
-        once([&] { shared.work_ring.full[at().stage].arrive(); });
-      }
-      blocks_published += tile().blocks;
-      ++tiles;
+      do {
+        once([&] {
+          shared.work_ring.acquire(at());
+          describe_tile<Traits>(tile(), params, place);
+        });
+        if constexpr (Traits::kMasked) {
+          publish_masked_tile();
+        } else {
+          once([&] { shared.work_ring.full[at().stage].arrive(); });
+        }
+        blocks_published += tile().blocks;
+        ++tiles;
+      } while (Traits::kInvariant && place.slot < 0 && uint32_t(++place.row_tile) % place.parts > 0);
       while (any_lane(blocks_published - shared.blocks_loaded > kLeadBlocks)) __nanosleep(100);
     }
   }
@@ -79,7 +81,7 @@ class Publisher {
   // Each lane looks at one block.
   template <class Visit>
   CUTE_DEVICE void for_each_run(int end, Visit visit) const {
-    UserMask<Traits::kKeys, decltype(params.mask)> const user{params.mask};
+    UserMask<Traits, Traits::kKeys, Params> const user{params};
     CUTE_NO_UNROLL
     for (; end > key_of<Traits>(tile(), 0); end -= 32 * Traits::kKeys) {
       int const first_key = end - 32 * Traits::kKeys, key = first_key + lane_index() * Traits::kKeys;

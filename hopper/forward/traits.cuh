@@ -37,7 +37,10 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr bool kHasFirstKey = Config::kWindowed || Config::kSplit;
   static constexpr int kKeys = Config::kBlockKeys;
   // Where a window's blocks may start: FP8 V and pages come in runs of 16 keys, and a user's mask in whole blocks.
-  static constexpr int kKeyAlignment = Config::kMasked ? kKeys : kFp8 ? 32 : Config::kPaged ? 16 : 2;
+  static constexpr int kKeyAlignment = Config::kMasked                      ? kKeys
+                                       : kFp8                               ? 32
+                                       : Config::kPaged || Config::kDropout ? 16
+                                                                            : 2;
   // At a window's two edges, a warpgroup multiplies only the half of the block that it sees.
   static constexpr bool kHalvesEdges = Config::kWindowed && !Config::kMasked && !kFp8 && kKeys == 128;
   static_assert(Config::kQueued == (kListed || Config::kWindowed || Config::kMasked));
@@ -46,8 +49,8 @@ struct ForwardTraits : ScoreTraits<Config> {
   // Whether blocks of V are converted after they have landed; with kWidens those of K are too.
   static constexpr bool kConverts = kWidens || Config::kTransposesV;
   static_assert(!Config::kTransposesV || (kFp8 && kKeys == 128 && Config::kValueDim % 128 == 0));
-  // Converting is dear, so there a consumer multiplies nothing during a tile where it has no row.
-  static constexpr bool kRests = Config::kPaged && kConverts;
+  // Serving has many tiles of few rows, so there a consumer multiplies nothing during a tile where it has none.
+  static constexpr bool kRests = Config::kPaged;
 
   static constexpr int kGroups = 2;  // consumer warpgroups
   static constexpr int kGroupRows = 64;
@@ -58,8 +61,9 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr int kConverterWarps = kConverts && kProducerGroups == 2 ? 4 : 0;
   static constexpr bool kLoadersConvert = kConverts && kProducerGroups == 1;
   static constexpr bool kIdleConsumerWidens = kLoadersConvert && kWidens;
-  static constexpr int kBlockConverters = !kLoadersConvert ? 4 : kWidens ? 1 : 2;  // the warps that share a block
-  static constexpr bool kWarpsLoad = Config::kPaged || kLoadersConvert;            // K and V; or else single threads do
+  static constexpr bool kLoadersTranspose = kLoadersConvert && !kWidens;
+  static constexpr bool kFollowsPages = Config::kPaged && !Config::kUnpaged;
+  static constexpr bool kWarpsLoad = kFollowsPages || kLoadersConvert;  // K and V; or else single threads do
   static constexpr bool kManyLoaders = kProducerGroups == 2 && !kConverts;
   static constexpr int kKeyWarps = kManyLoaders ? 4 : 1, kValueWarps = kManyLoaders ? 2 : 1;
   static constexpr int kConsumerRegisters =

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "csrc/cutlass_kernels/fp8.cuh"
+#include "hopper/dropout.cuh"
 #include "hopper/forward/traits.cuh"
 
 namespace fa3 {
@@ -14,6 +15,7 @@ class Weights {
   using RowSoftmax = typename Traits::RowSoftmax;
 
   Operand<Traits::kValueSteps> operand;
+  KeptWeights<Traits::kKeys> kept;
 
   // `scores` starts at FirstKey. The other keys get weight zero.
   template <int FirstKey = 0, class Scores>
@@ -51,6 +53,7 @@ class Weights {
  private:
   using Emulated = conditional_t<Traits::kFastSoftmax, LinearExp2, QuadraticExp2>;
   static_assert(Traits::kMmaSum || Traits::kEmulatedEighths == 0, "emulated weights exist only as e4m3");
+  static_assert(!Traits::kDropout || !(Traits::kMmaSum || Traits::kDeferredKeys));
 
   static constexpr int kPerWord = 4 / sizeof(typename Traits::Element);
   static constexpr int kWords = 4 * Traits::kValueSteps;
@@ -72,7 +75,7 @@ class Weights {
                           : fmaf(score, softmax.gain, bias);
   }
 
-  static CUTE_DEVICE uint32_t exponentiate(int word, Exponents& x, RowSoftmax& softmax) {
+  CUTE_DEVICE uint32_t exponentiate(int word, Exponents& x, RowSoftmax& softmax) const {
     if constexpr (Traits::kFp8) {
       if (emulated(word)) return Emulated::to_e4m3(x[0], x[1], x[2], x[3]);
     }
@@ -81,6 +84,8 @@ class Weights {
       value = exp2_approx(value);
       if (!Traits::kMmaSum) softmax.sum[word % 2] += value;
     }
+    CUTE_UNROLL
+    for (int i = 0; Traits::kDropout && i < kPerWord; ++i) x[i] = kept.has(word % 2, column(word) + i) ? x[i] : 0.f;
     if constexpr (Traits::kFp8) {
       return pack_e4m3(x[0], x[1], x[2], x[3]);
     } else {

@@ -11,7 +11,7 @@ namespace fa3 {
 struct TilePlace {
   int batch, stream, row_tile;  // where tiles are split, row_tile counts their parts
   Sequence sequence;
-  int parts, slot;
+  int parts, slot;  // a negative slot says that one worker has all the parts, and folds them as it goes
 };
 
 // One of the parts that a tile's keys are split into. Unless it is the only one, it has a slot in the workspace.
@@ -21,6 +21,7 @@ struct Split {
 
   CUTE_DEVICE int slot_of(int other) const { return other == 0 ? first_slot : later_slots + other; }
   CUTE_DEVICE int slot() const { return slot_of(part); }
+  CUTE_DEVICE bool is_folded() const { return first_slot < 0; }
 };
 
 // One thread works this out and publishes it, so all who follow it agree on the trip count.

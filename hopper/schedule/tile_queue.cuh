@@ -9,10 +9,19 @@ namespace fa3 {
 // lengths are the same it has only the counter.
 struct QueueState {
   uint32_t claimed, tiles;
+  uint32_t start;  // with fixed parts, the tiles before this one are all in small pieces, and go last
   struct {
-    uint32_t batch, first_tile, parts, first_slot;
-  } sequences[1];  // and the others after it, by falling length
+    uint32_t batch, first_tile, parts;
+    int first_slot;  // negative if the parts of a tile all go to one worker
+  } sequences[1];    // and the others after it, by falling length
 };
+
+// Whether the decode kernel, which was launched just before, has the batch's other requests. Both then run at once, and
+// some of the forward kernel's workers start only when the decode kernel's have ended.
+template <class Traits, class Params>
+CUTE_DEVICE bool runs_beside_decoding(Params const& params) {
+  return Traits::kRagged && Traits::kPaged && params.decode_queries > 0;
+}
 
 template <class Traits, class Params>
 struct TileQueue {
@@ -20,15 +29,17 @@ struct TileQueue {
 
   CUTE_DEVICE uint32_t size() const { return Traits::kListed ? state().tiles : params.schedule.tiles; }
 
-  // A worker's first tile needs no claim. The whole warp takes part, here and in find().
-  static CUTE_DEVICE uint32_t first() { return blockIdx.x; }
+  // Where all workers start together, their first tiles need no claim. The whole warp takes part, here and in find().
+  CUTE_DEVICE uint32_t first() const { return runs_beside_decoding<Traits>(params) ? claim() : blockIdx.x; }
   CUTE_DEVICE uint32_t claim() const {
-    return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(&state().claimed, 1) : 0);
+    uint32_t const given = runs_beside_decoding<Traits>(params) ? 0 : gridDim.x;
+    return given + warp_uniform(lane_index() == 0 ? atomicAdd(&state().claimed, 1) : 0);
   }
 
   // Returns false if there is no such tile, which happens only with bad offsets.
   CUTE_DEVICE bool find(uint32_t index, TilePlace& place) const {
     if constexpr (Traits::kListed) {
+      if (Traits::kInvariant && (index += state().start) >= size()) index -= size();
       auto const* sequences = state().sequences;
       int const rank =
           last_at_most(index, params.q_lengths.sequences, [&](int at) { return sequences[at].first_tile; });
@@ -36,11 +47,13 @@ struct TileQueue {
       place.sequence = Sequence::of<Traits>(params, place.batch);
       index -= sequences[rank].first_tile;
       place.parts = Traits::kSplit ? sequences[rank].parts : 1;
+      bool const folds = Traits::kInvariant && sequences[rank].first_slot < 0;
       uint32_t const row_tiles =
-          ceil_div(place.sequence.queries * params.packing.heads, uint32_t(Traits::kRows)) * place.parts;
+          ceil_div(place.sequence.queries * params.packing.heads, uint32_t(Traits::kRows)) * (folds ? 1 : place.parts);
       if (index >= row_tiles * params.streams) return false;
       find_in_streams(index, params.streams, row_tiles, place);
       if (Traits::kSplit) place.slot += sequences[rank].first_slot;
+      if (folds) place.row_tile *= place.parts, place.slot = -1;
     } else {
       place.parts = params.most_parts;
       place.sequence = Sequence::of<Traits>(params, 0);

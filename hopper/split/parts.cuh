@@ -48,6 +48,31 @@ CUTE_DEVICE Workspace<decltype(Params::workspace)> workspace_of(Params const& pa
   return {params.workspace};
 }
 
+// Adds a part to those before it. Batch invariance rests on the bits being the same wherever that is done.
+struct Fold {
+  RowWeight weight;
+  float keep, take;
+
+  CUTE_DEVICE Fold(RowWeight before, RowWeight part) {
+    weight.peak = fmaxf(before.peak, part.peak);
+    keep = exp2_approx(before.peak - weight.peak), take = exp2_approx(part.peak - weight.peak);
+    weight.total = (*this)(before.total, part.total);
+  }
+
+  CUTE_DEVICE float operator()(float before, float part) const { return fmaf(part, take, __fmul_rn(before, keep)); }
+};
+
+// What turns the sums of all of a row's parts into its output, and its LSE.
+struct RowFinish {
+  float lse, scale;
+
+  template <class Params>
+  CUTE_DEVICE RowFinish(Params const& params, RowWeight weight, int head)
+      : lse(weight.log_sum_exp()), scale(normalizer(weight.total)) {
+    if (params.sinks != nullptr) scale *= add_sink(lse, static_cast<float const*>(params.sinks)[head]);
+  }
+};
+
 // Four channels of a row, over the parts added so far.
 struct MergedQuad {
   RowWeight weight{-kLargestFloat, 0.f};
@@ -66,11 +91,17 @@ struct MergedQuad {
     *this = merged;
   }
 
+  CUTE_DEVICE void fold_in(MergedQuad const& part) {
+    Fold const fold(weight, part.weight);
+    *this = {
+        fold.weight,
+        {fold(sums.x, part.sums.x), fold(sums.y, part.sums.y), fold(sums.z, part.sums.z), fold(sums.w, part.sums.w)}};
+  }
+
   // Normalises the quad and writes it to the output. Call it once every part is added.
   template <class Output, class Params>
   CUTE_DEVICE void store(Params const& params, int batch, int q_start, RowPlace row, int quad) const {
-    float lse = weight.log_sum_exp(), scale = normalizer(weight.total);
-    if (params.sinks != nullptr) scale *= add_sink(lse, static_cast<float const*>(params.sinks)[row.head]);
+    auto const [lse, scale] = RowFinish(params, weight, row.head);
     reinterpret_cast<uint2*>(row_address(params.out_rows, batch, q_start + row.token, row.head))[quad] = {
         pack_pair<Output>(sums.x * scale, sums.y * scale), pack_pair<Output>(sums.z * scale, sums.w * scale)};
     if (params.lse != nullptr && quad == 0) {

@@ -23,7 +23,34 @@ struct Load {
   }
 
   CUTE_DEVICE uint32_t parts(uint32_t part_keys) const { return ::max(ceil_div(most_keys, part_keys), 1u); }
+
+  // For batch invariance: the parts that would end first if the sequence had the GPU to itself.
+  template <class Config, class Params>
+  CUTE_DEVICE uint32_t fixed_parts(Params const& params) const {
+    auto time = [&](uint32_t parts) {
+      float const waves = ceil_div(tiles * parts, params.schedule.workers), cost = Config::kFixedPartCost;
+      return fmaxf(float(most_keys) / parts + cost, waves * (mean_keys / parts + cost));
+    };
+    uint32_t const most = tiles < 2 * params.schedule.workers ? most_keys / Config::kShortestFixedPart : 1;
+    uint32_t best = 1;
+    for (uint32_t parts = 2; parts <= ::min(most, params.most_parts); ++parts) {
+      if (time(parts) < 0.93f * time(best)) best = parts;
+    }
+    return best;
+  }
 };
+
+// The whole warp takes part.
+template <class Config, class Params>
+CUTE_DEVICE float keys_for_each_worker(Params const& params) {
+  float keys = 0.f;
+  for (int batch = lane_index(); batch < params.q_lengths.sequences; batch += 32) {
+    Load const load = Load::of<Config>(params, batch);
+    keys += load.tiles * load.mean_keys;
+  }
+  for (int distance = 1; distance < 32; distance *= 2) keys += __shfl_xor_sync(kAllLanes, keys, distance);
+  return keys / params.schedule.workers;
+}
 
 constexpr uint32_t kUnsplit = 1 << 30;
 
@@ -61,7 +88,7 @@ CUTE_DEVICE uint32_t choose_part_keys(Params const& params) {
 
   float const waves = ceilf(pieces / params.schedule.workers - 1e-3f);
   float const time = fmaxf(part_keys + Config::kTileCost, waves * (keys / fmaxf(pieces, 1.f) + Config::kTileCost)) +
-                     (lane > 0 ? Config::kSplitCost : 0);
+                     (lane > 0 ? Config::kSplitCost * fmaxf(slots / params.schedule.workers, 1.f) : 0.f);
   bool const allowed = parts <= params.most_parts && slots <= params.workspace.slots;
   uint32_t const best = __reduce_min_sync(kAllLanes, allowed ? (__float_as_uint(time) & ~31u) | lane : ~0u) % 32;
   return __shfl_sync(kAllLanes, part_keys, best);

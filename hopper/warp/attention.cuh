@@ -12,7 +12,7 @@ namespace fa3 {
 template <class Traits, class Params>
 CUTE_DEVICE uint32_t hidden_by_user(Params const& params, int batch, RowPlace row, int key) {
   if (!Traits::kMasked) return 0;
-  return ~UserMask<128, decltype(params.mask)>{params.mask}.visible(batch, row, key) >> key % 128 / 4;
+  return ~UserMask<Traits, 128, Params>{params}.visible(batch, row, key) >> key % 128 / 4;
 }
 
 // Whether, by their positions, all of a tile's 16 rows see all of the block at `key`.

@@ -83,16 +83,17 @@ struct WarpGemms {
     }
   }
 
-  // Writes row r, times `scale`, with its channels in order.
-  static CUTE_DEVICE void write_row(float4* to, Values const& values, int r, float scale) {
+  // Calls visit(index, run) for this lane's runs of neighbouring channels in row r, times `scale`.
+  template <class Visit>
+  static CUTE_DEVICE void for_each_run(Values const& values, int r, float scale, Visit visit) {
     auto at = [&](int c) { return values(r, c) * scale; };
     int const lane = lane_index() % 4;
     CUTE_UNROLL
     for (int c = 0; c < kColumnsPerThread<Values>; c += Traits::kWidens ? 4 : 2) {
       if constexpr (Traits::kWidens) {
-        to[c + lane] = {at(c), at(c + 2), at(c + 1), at(c + 3)};
+        visit(c + lane, float4{at(c), at(c + 2), at(c + 1), at(c + 3)});
       } else {
-        reinterpret_cast<float2*>(to)[2 * c + lane] = {at(c), at(c + 1)};
+        visit(2 * c + lane, float2{at(c), at(c + 1)});
       }
     }
   }

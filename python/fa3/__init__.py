@@ -3,8 +3,8 @@
 from . import compat, distributed, integrations, sampling
 from ._attention.api import forward, forward_paged, forward_varlen
 from ._operations.append import append_kv
+from ._operations.masks import PackedMask, pack_blocks, pack_mask
 from ._operations.merge import merge_states
-from ._operations.pack_mask import PackedMask, pack_mask
 from ._operations.segment_gemm import segment_gemm
 from ._operations.transpose import TransposedV, transpose_v
 from ._tools import flops as _flops  # noqa: F401 (it registers the formulas)
@@ -21,6 +21,7 @@ __all__ = [
     "forward_varlen",
     "integrations",
     "merge_states",
+    "pack_blocks",
     "pack_mask",
     "precompile",
     "sampling",

@@ -6,9 +6,11 @@ import torch
 
 from .._base.descales import Descale
 from .._hooks.record import ScoreMod
-from .._operations.pack_mask import PackedMask
+from .._operations.masks import Mask
 from .._operations.transpose import TransposedV
 from .call import NO_WINDOW, Call
+from .maxima import attend_with_max_logit
+from .policies.dropout import with_dropout
 from .run import attend
 
 # Passing some thirty fields by name would cost a microsecond. A Call is not checked yet, whatever its annotations say.
@@ -25,8 +27,9 @@ def forward(
     window_size: tuple[int, int] = NO_WINDOW,
     softcap: float = 0.0,
     sinks: torch.Tensor | None = None,
-    mask: torch.Tensor | PackedMask | None = None,
+    mask: "Mask | None" = None,
     score_mod: ScoreMod | None = None,
+    dropout_p: float = 0.0,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -35,6 +38,7 @@ def forward(
     deterministic: bool = False,
     precise_gradients: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     out: torch.Tensor | None = None,
 ) -> Any:
     """Computes `softmax(q @ k.T * softmax_scale) @ v` for every head.
@@ -51,8 +55,10 @@ def forward(
         window_size: how many keys a query sees to the left and to the right of that one; -1 is all.
         softcap: if positive, a score becomes `softcap * tanh(score / softcap)`.
         sinks: `(heads,)` logits that join each row's denominator and have no value.
-        mask: True where a key is visible; it broadcasts to `(batch, heads, seq_q, seq_k)`. Or a `pack_mask` result.
+        mask: True where a key is visible; it broadcasts to `(batch, heads, seq_q, seq_k)`. Or a function
+            `mask(batch, head, q_index, kv_index)`, FlexAttention's `BlockMask`, or a `PackedMask`.
         score_mod: `score_mod(score, batch, head, q_index, kv_index)` gives the new score. It is compiled in.
+        dropout_p: the probability that a weight is dropped; the others grow to make up for it. Pass 0 to evaluate.
         q_descale, k_descale, v_descale: what FP8 inputs are multiplied by: a float, or a float32 tensor that is a
             scalar or `(batch, kv_heads)`.
         fp8: quantise 16-bit inputs to FP8, with a rotation and centring that keep the error low.
@@ -61,6 +67,7 @@ def forward(
         precise_gradients: spend a further pass on keeping the output's rounding out of dQ and dK. That matters where
             keys and values share large offsets, or a row has very few keys.
         return_lse: also return the natural log of each row's softmax denominator, float32 `(batch, heads, seq_q)`.
+        return_max_logit: also return, last, each head's largest visible score: float32 `(heads,)`, with no gradient.
         out: where to write the output.
 
     Returns:
@@ -71,10 +78,12 @@ def forward(
         >>> q, k, v = torch.randn(3, 2, 256, 4, 64, device="cuda", dtype=torch.bfloat16)
         >>> out = fa3.forward(q, k, v, causal=True)
     """
-    return attend(_call(
+    call = _call(
         q, k, v, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod, q_descale, k_descale, v_descale,
         fp8, fast_softmax, deterministic, precise_gradients, return_lse, out,
-    ))  # fmt: skip
+    )  # fmt: skip
+    call = call if type(dropout_p) is float and not dropout_p else with_dropout(call, dropout_p)
+    return attend(call) if return_max_logit is False else attend_with_max_logit(call, return_max_logit)
 
 
 def forward_varlen(
@@ -91,8 +100,9 @@ def forward_varlen(
     window_size: tuple[int, int] = NO_WINDOW,
     softcap: float = 0.0,
     sinks: torch.Tensor | None = None,
-    mask: torch.Tensor | PackedMask | None = None,
+    mask: "Mask | None" = None,
     score_mod: ScoreMod | None = None,
+    dropout_p: float = 0.0,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -101,6 +111,7 @@ def forward_varlen(
     deterministic: bool = False,
     precise_gradients: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     out: torch.Tensor | None = None,
 ) -> Any:
     """`forward` on each of a batch of sequences that lie end to end. Their lengths are read on the device.
@@ -120,11 +131,13 @@ def forward_varlen(
         >>> offsets = torch.tensor([0, 20, 300], device="cuda", dtype=torch.int32)
         >>> out = fa3.forward_varlen(q, k, v, offsets, offsets, causal=True)
     """
-    return attend(_call(
+    call = _call(
         q, k, v, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod, q_descale, k_descale, v_descale,
         fp8, fast_softmax, deterministic, precise_gradients, return_lse, out,
         "ragged", cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-    ))  # fmt: skip
+    )  # fmt: skip
+    call = call if type(dropout_p) is float and not dropout_p else with_dropout(call, dropout_p)
+    return attend(call) if return_max_logit is False else attend_with_max_logit(call, return_max_logit)
 
 
 def forward_paged(
@@ -143,7 +156,7 @@ def forward_paged(
     window_size: tuple[int, int] = NO_WINDOW,
     softcap: float = 0.0,
     sinks: torch.Tensor | None = None,
-    mask: torch.Tensor | PackedMask | None = None,
+    mask: "Mask | None" = None,
     score_mod: ScoreMod | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
@@ -166,8 +179,8 @@ def forward_paged(
         batch_invariant: make each request's bits independent of the rest of the batch, by splitting it as if alone.
         fp8: lets prefill multiply e4m3 queries and an e4m3 cache in FP8, as `forward` does: faster, and less exact.
 
-    The other arguments are `forward`'s. `mask` and `score_mod` count keys from the request's first, and queries from
-    its first in this call.
+    The other arguments are `forward`'s, as far as it has them. `mask` and `score_mod` count keys from the request's
+    first, and queries from its first in this call.
 
     Returns:
         The output, or that and the LSE, which is `(batch, heads, seq_q)`, or `(heads, tokens)` with `cu_seqlens_q`.

@@ -6,12 +6,16 @@ from .._base.operation import Operation
 from .._base.plan import Results
 from .._base.sharding import Axes
 from .._base.signature import changed
+from .._hooks.bound import CAPTURED_NAME
 from .._hooks.tape import shifted, with_host_scalars_read
 from .call import Call
-from .policies.scores import CAPTURED_NAME
 
 _ROWS = ("q", "k", "v", "out", "dout")
 _BY_HEAD = Axes(-2, -1)
+
+
+def _tapes(call: Call) -> list[tuple[str, str]]:
+    return [(name, text) for name, text in (("score_mod", call.score_mod), ("mask_mod", call.mask_mod)) if text]
 
 
 class AttentionOperation(Operation[Call]):
@@ -20,13 +24,17 @@ class AttentionOperation(Operation[Call]):
     def argument_name(self, call: Call, field: str) -> str:
         if call.kind == "paged" and field in ("k", "v"):
             return f"{field}_cache"
-        return CAPTURED_NAME if field == "listed" else field
+        if field == "listed":
+            return CAPTURED_NAME if call.mask_mod is None else f"{CAPTURED_NAME} or mask"
+        return field
 
     def tidied(self, call: Call) -> Call:
         if not call.listed or not getattr(call.q, "is_cuda", False):
             return call
-        text, tensors = with_host_scalars_read(call.score_mod, call.listed)
-        return call if len(tensors) == len(call.listed) else changed(call, score_mod=text, listed=tensors)
+        changes: dict[str, Any] = {}
+        for name, text in _tapes(call):
+            changes[name], changes["listed"] = with_host_scalars_read(text, call.listed)
+        return call if len(changes["listed"]) == len(call.listed) else changed(call, **changes)
 
     def through_operator(self, call: Call) -> Results:
         """The operator knows only tokens first."""
@@ -55,13 +63,18 @@ class AttentionOperation(Operation[Call]):
 
     def localized(self, call: Call, shard: dict[str, int]) -> Call:
         changes: dict[str, Any] = {}
-        if call.score_mod is not None:
-            first_batch = 0 if call.is_ragged() else shard["batch"] * call.q.shape[0]
-            changes["score_mod"] = shifted(call.score_mod, first_batch, shard["heads"] * call.q.shape[-2])
-        if call.mask is not None and call.mask_shape is not None:
-            changes["mask_shape"] = (*call.mask.shape[:2], *(1, 1, *call.mask_shape)[-2:])
+        first_batch = 0 if call.is_ragged() else shard["batch"] * call.q.shape[0]
+        first_head = shard["heads"] * call.q.shape[-2]
+        for name, text in _tapes(call):
+            changes[name] = shifted(text, first_batch, first_head)
+        if call.dropout_seed is not None:
+            # The kernel adds the head to the seed's lower half, and the batch to its upper.
+            lower = (call.dropout_seed + first_head) % 2**32
+            changes["dropout_seed"] = ((call.dropout_seed >> 32) + first_batch) * 2**32 + lower
+        if call.mask_cells is not None and call.mask_shape is not None:
+            changes["mask_shape"] = (*call.mask_cells.shape[:2], *(1, 1, *call.mask_shape)[-2:])
         return changed(call, **changes)
 
     def folds(self, call: Call) -> bool:
-        is_plain = call.kind is None and call.score_mod is None
+        is_plain = call.kind is None and not _tapes(call)
         return is_plain and all(name in (*_ROWS, "lse", "dlse") for name, _ in self.named_tensors(call))

@@ -42,6 +42,9 @@ class Call(NamedTuple):
     num_splits: int = 0
     batch_invariant: bool = False
 
+    dropout_p: float = 0.0
+    dropout_seed: torch.Tensor | None = None  # drawn for each call that has dropout, and kept for its backward pass
+
     # For hosts, to which each transposed view would cost over a microsecond.
     heads_first: bool = False  # Q, K, V and the results are (batch, heads, seq, dim)
     keeps_strides: bool = False  # results lie in memory as the inputs do, and not as (batch, seq, heads, dim)
@@ -53,9 +56,10 @@ class Call(NamedTuple):
 
     # `attend` takes objects apart, since plans and operators know only tensors and plain values.
     mask_cells: torch.Tensor | None = None  # of a PackedMask, whose bits are then `mask`
+    mask_mod: str | None = None  # the tape of a mask's function, which has no bits
     mask_shape: tuple[int, ...] | None = None
     v_size: tuple[int, int] | None = None  # the keys and the head dim of a TransposedV, whose data is then `v`
-    listed: tuple[torch.Tensor, ...] = ()  # what score_mod reads
+    listed: tuple[torch.Tensor, ...] = ()  # what score_mod and mask_mod read
 
     def is_ragged(self) -> bool:
         return self.kind == "ragged" or self.cu_seqlens_q is not None

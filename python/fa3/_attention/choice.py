@@ -4,14 +4,23 @@ import bisect
 from typing import NamedTuple
 
 from .._base.dtypes import FP8
-from .._base.rows import count_tiles
-from .._base.sizes import MAX_LENGTH, round_up
-from .kernels.decode import DECODE_ROWS, DecodeChoice, choose_decode_variant, most_fixed_parts
+from .._base.rows import GROUP_ROWS, TILE_ROWS, WARP_ROWS, count_tiles
+from .._base.sizes import MAX_LENGTH, ceil_div, round_up
+from .kernels.decode import (
+    DECODE_ROWS,
+    DecodeChoice,
+    Spread,
+    bytes_of_a_key,
+    choose_decode_variant,
+    has_many_tiles,
+    most_crew_warps,
+    most_fixed_parts,
+)
 from .kernels.features import Features, shared_features
 from .kernels.forward import ForwardChoice
 from .kernels.forward_variant import choose_variant
 from .kernels.short import prefers_short_forward
-from .kernels.split import SLOTS_PER_WORKER, SPLIT_COST, choose_parts
+from .kernels.split import MOST_FIXED_PARTS, SHORTEST_FIXED_PART, SLOTS_PER_WORKER, SPLIT_COST, choose_parts
 from .kernels.tiles import has_short_rows
 from .kernels.unpage import unpaging_pays
 from .problem import MOST_PACKED_ROWS, Problem
@@ -19,9 +28,8 @@ from .problem import MOST_PACKED_ROWS, Problem
 # Decoding keeps a tile whole up to the first number of keys. Up to the second a cluster may share it, which spares the
 # launch of a merge but seldom fills the GPU.
 _DECODE_KEY_LIMITS = (256, 4096)
-_MANY_DECODE_WAVES = 8  # of tiles; memory seldom holds so many long ones
 _SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
-_MOST_TRANSPOSING_ROWS = {128: 1024, 256: 768}  # that see a key, by the head dim of V
+_TRANSPOSED_DIMS, _MOST_TRANSPOSING_ROWS = (128, 256), 1024  # of V; that see a key
 
 
 class Choice(NamedTuple):
@@ -36,25 +44,37 @@ def choose(problem: Problem, workers: int) -> Choice:
     if prefers_short_forward(problem):
         return Choice(None, None, short=True)
     if decodes_only(problem):  # by a bound on the lengths that may be wrong, so the kernel then takes any
-        return Choice(_choose_decode(problem, MAX_LENGTH, workers), None)
+        return Choice(_choose_decode(problem, MAX_LENGTH, _crew_warps(problem), workers), None)
     is_mixed = problem.sequences.ragged and problem.sequences.paged
-    queries = _most_decode_queries(problem) if is_mixed else 0
-    decode = _choose_decode(problem, queries, workers) if queries else None
+    queries = _most_decode_queries(problem, 1) if is_mixed else 0
+    decode = _choose_decode(problem, queries, 1, workers) if queries else None
     return Choice(decode, _choose_forward(problem, queries, workers))
 
 
 def decodes_only(problem: Problem) -> bool:
+    return _longest_queries(problem) <= _most_decode_queries(problem, _crew_warps(problem))
+
+
+def _longest_queries(problem: Problem) -> int:
     queries, bound = problem.inputs.queries, problem.sequences.longest_queries
-    longest = queries if bound is None or problem.sequences.batch_invariant else min(bound, queries)
-    return max(longest, 1) <= _most_decode_queries(problem)
+    return max(queries if bound is None or problem.sequences.batch_invariant else min(bound, queries), 1)
 
 
-def _most_decode_queries(problem: Problem) -> int:
+def _crew_warps(problem: Problem) -> int:
+    """Enough for a request's rows. A batch-invariant request must decode alone as it does beside a prefill."""
+    inputs = problem.inputs
+    if not problem.sequences.paged or problem.sequences.batch_invariant:
+        return 1
+    wanted = ceil_div(_longest_queries(problem) * inputs.group, WARP_ROWS)
+    return min(wanted, most_crew_warps(bytes_of_a_key(inputs.k.dtype, inputs.head_dim, inputs.value_dim)))
+
+
+def _most_decode_queries(problem: Problem, crew_warps: int) -> int:
     """The decode kernel reads Q, K and V only as they come."""
     inputs = problem.inputs
-    if inputs.transposed_v or problem.weights.quantizes or inputs.queries * inputs.group > MOST_PACKED_ROWS:
+    if inputs.transposed_v or problem.weights.needs_forward_kernel or inputs.queries * inputs.group > MOST_PACKED_ROWS:
         return 0
-    return DECODE_ROWS // inputs.group
+    return DECODE_ROWS * crew_warps // inputs.group
 
 
 def _longest_row(problem: Problem) -> int:
@@ -67,13 +87,14 @@ def decode_limits_passed(keys_seen: int) -> int:
     return bisect.bisect_left(_DECODE_KEY_LIMITS, keys_seen)
 
 
-def _choose_decode(problem: Problem, most_queries: int, workers: int) -> DecodeChoice:
+def _choose_decode(problem: Problem, most_queries: int, crew_warps: int, workers: int) -> DecodeChoice:
     inputs, features = problem.inputs, shared_features(problem.switches())
     invariant, most_parts = problem.sequences.batch_invariant, problem.sequences.most_parts
     kinds = inputs.dtype, inputs.k.dtype, inputs.head_dim, inputs.value_dim
     passed, tiles = decode_limits_passed(_longest_row(problem)), problem.sequences.count * inputs.kv_heads
-    has_short_tiles = tiles > workers * (_MANY_DECODE_WAVES if passed else 1) and not invariant
-    variant = choose_decode_variant(*kinds, features, invariant, has_short_tiles)
+    many = has_many_tiles(tiles / workers, not passed, crew_warps, bytes_of_a_key(*kinds[1:]))
+    spread = Spread.FIXED_PARTS if invariant else Spread.MANY_TILES if many else Spread.FEW_TILES
+    variant = choose_decode_variant(*kinds, features, spread, crew_warps)
     if invariant:
         return DecodeChoice(variant, min(most_parts, most_fixed_parts(inputs.kv_heads, inputs.keys)), 1, most_queries)
     # Large clusters leave some multiprocessors over.
@@ -87,12 +108,12 @@ def _few_rows_see_a_key(problem: Problem) -> bool:
     queries = sequences.longest_queries or inputs.queries
     is_triangle = right == 0 and (sequences.longest_keys or inputs.keys) <= queries
     rows = min(queries / (1 + is_triangle), left + right + 1) * inputs.group
-    return rows <= _MOST_TRANSPOSING_ROWS[round_up(inputs.value_dim, 32)]
+    return rows <= _MOST_TRANSPOSING_ROWS
 
 
 def _suits_transposing(problem: Problem) -> bool:
     """The kernel transposes a block of FP8 V each time that it reads it, and a pass before it only once."""
-    if problem.inputs.dtype != FP8 or round_up(problem.inputs.value_dim, 32) not in _MOST_TRANSPOSING_ROWS:
+    if problem.inputs.dtype != FP8 or round_up(problem.inputs.value_dim, 32) not in _TRANSPOSED_DIMS:
         return False
     return problem.weights.keeps_fp8 if problem.sequences.paged else _few_rows_see_a_key(problem)
 
@@ -100,9 +121,14 @@ def _suits_transposing(problem: Problem) -> bool:
 def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:
     inputs, sequences, packing, keys = problem.inputs, problem.sequences, problem.packing, _longest_row(problem)
     tiles = inputs.batch * inputs.heads // packing * count_tiles(inputs.queries * packing, 0)
-    if sequences.listed:  # the tile planner decides, unless even the fewest tiles that there can be would fill the GPU
+    if problem.weights.tracks_maxima:  # the merge does not know them
+        parts = 1
+    elif sequences.listed:
+        # The tile planner decides, unless even the fewest tiles that there can be would fill the GPU.
         may_pay = keys > 2 * SPLIT_COST and (sequences.paged or tiles < SLOTS_PER_WORKER * workers)
-        parts = sequences.most_parts if may_pay and not sequences.batch_invariant else 1
+        parts = sequences.most_parts if may_pay else 1
+        if sequences.batch_invariant:  # `keys` only spares the slots that no request could use
+            parts = max(min(sequences.most_parts, MOST_FIXED_PARTS, (keys + TILE_ROWS) // SHORTEST_FIXED_PART), 1)
     else:
         parts = choose_parts(tiles, inputs.queries, inputs.keys, problem.visibility.window, workers)
     split = parts > 1 or sequences.paged
@@ -114,11 +140,18 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     storage = None if unpages else inputs.k.dtype
     packed = split or sequences.ragged or packing > 1
     features = Features(
-        **problem.switches(), packed=packed, split=split, gathered=gathered and not unpages, transposes_v=transposes_v
+        **problem.switches(),
+        packed=packed,
+        split=split,
+        gathered=gathered and not unpages,
+        transposes_v=transposes_v,
+        invariant=sequences.batch_invariant,
+        unpaged=unpages,
     )
     # Transposing takes small blocks, and a V that is transposed already must give the same bits.
     small_blocks = may_transpose or (not split and has_short_rows(keys, features.causal))
     precision = (problem.weights.quantizes, problem.weights.fast_softmax)
     dims = inputs.head_dim, inputs.value_dim
-    variant = choose_variant(inputs.dtype, *dims, features, *precision, small_blocks, storage)
+    has_few_rows = _longest_queries(problem) * packing <= GROUP_ROWS and not sequences.batch_invariant
+    variant = choose_variant(inputs.dtype, *dims, features, *precision, small_blocks, storage, widened and has_few_rows)
     return ForwardChoice(variant, packing, parts, decode_queries, unpages)

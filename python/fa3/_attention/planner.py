@@ -1,5 +1,8 @@
 """Plans a forward call: its results, the chosen kernels, and the copies and passes that those need first."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from .._base.dtypes import FP8, output_dtype
@@ -7,7 +10,7 @@ from .._base.plan import PlanBuilder
 from .._base.spec import Spec
 from .._operations.transpose import plan_transpose
 from .choice import choose
-from .kernels.decode import plan_decode
+from .kernels.decode import launch_decode, plan_decode
 from .kernels.forward import ForwardChoice, plan_forward
 from .kernels.quantize import plan_quantize
 from .kernels.short import plan_short
@@ -27,16 +30,26 @@ def plan_attention(problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec |
     k, v = builder.readable(inputs.k), builder.readable(inputs.v)
     if decode or short:
         readable = problem._replace(inputs=inputs._replace(q=builder.readable(inputs.q), k=k, v=v))
-        plan_decode(readable, decode, out, lse, builder) if decode else plan_short(readable, out, lse, builder)
+    if short:
+        plan_short(readable, out, lse, builder)
+    params, decoding = plan_decode(readable, decode, out, lse, builder) if decode else (None, [])
     if forward:
         # FP8 queries over a paged cache may be multiplied in 16 bits.
         q = builder.readable(inputs.q, inputs.dtype if forward.variant.quantized else forward.variant.dtype)
-        _plan_passes_and_forward(problem._replace(inputs=inputs._replace(q=q, k=k, v=v)), forward, out, lse, builder)
+        beside = functools.partial(launch_decode, builder, params, [decoding.pop(0)]) if decode else None
+        problem = problem._replace(inputs=inputs._replace(q=q, k=k, v=v))
+        _plan_passes_and_forward(problem, forward, out, lse, builder, beside)
+    launch_decode(builder, params, decoding)
     return result, lse
 
 
 def _plan_passes_and_forward(
-    problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec | None, builder: PlanBuilder
+    problem: Problem,
+    choice: ForwardChoice,
+    out: Spec,
+    lse: Spec | None,
+    builder: PlanBuilder,
+    beside: Callable[[], None] | None,
 ) -> None:
     inputs, sequences, variant = problem.inputs, problem.sequences, choice.variant
     if choice.unpages:
@@ -49,4 +62,4 @@ def _plan_passes_and_forward(
     elif variant.dtype == FP8 and not inputs.transposed_v and not variant.features.transposes_v:
         values = plan_transpose(inputs.v, builder, builder.scratch, sequences.k_offsets)
         problem = problem._replace(inputs=inputs._replace(v=values, transposed_v=True))
-    plan_forward(problem, choice, out, lse, builder)
+    plan_forward(problem, choice, out, lse, builder, beside)

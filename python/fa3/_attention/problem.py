@@ -34,6 +34,11 @@ class Problem(NamedTuple):
         return self.precise_gradients or self.weights.quantizes
 
     @property
+    def centred(self) -> tuple[bool, bool]:
+        """Whether `fp8=True` may take the means out of K and V. Under dropout a row's weights do not add up to one."""
+        return not self.scores.transforms, not self.weights.dropout
+
+    @property
     def is_empty(self) -> bool:
         """No query sees a key, so there is nothing to launch."""
         return self.inputs.are_empty or self.sequences.count == 0 or self.visibility.hides_everything
@@ -48,6 +53,8 @@ class Problem(NamedTuple):
         queries, group = self.inputs.queries, self.inputs.group
         if group == 1 or queries * group > MOST_PACKED_ROWS:
             return 1
+        if self.weights.dropout:  # a thread's two rows draw their bits together, as queries of one head
+            return 1
         # A tile would visit the blocks of all its heads. A paged request's bits must not depend on the batch's shape.
         if self.visibility.differs_by_head and (queries > GROUP_ROWS or self.sequences.paged):
             return 1
@@ -58,7 +65,7 @@ class Problem(NamedTuple):
     @property
     def _packs_diagonal(self) -> bool:
         """The gain is small, so nothing may cost more: TMA must load the rows, and no hook read a head for each."""
-        is_plain = not (self.visibility.mask or self.weights.quantizes or self.scores.switches()["score_mod"])
+        is_plain = not (self.visibility.masked or self.weights.quantizes or self.scores.switches()["score_mod"])
         return is_plain and self.visibility.window[1] == 0 and self.inputs.group.bit_count() == 1
 
     def prepared(self, builder: PlanBuilder) -> "Problem":

@@ -29,13 +29,15 @@ class Refills:
         self._by_family: OrderedDict[Signature, Planned] = OrderedDict()
 
     def offer(self, signature: Signature, call: Call, planned: Planned) -> None:
-        if planned.plan and not planned.problem.weights.quantizes:  # whose pass reads the scale too
+        weights = planned.problem.weights
+        # The quantiser reads the scale too, and dropout has a share in V's.
+        if planned.plan and not weights.quantizes and not weights.dropout:
             remember(self._by_family, _without_scales(signature, call), planned)
             self._offer_to_grow(signature, planned)
 
     def _offer_to_grow(self, signature: Signature, planned: Planned) -> None:
         problem: Problem = planned.problem
-        is_simple = not (problem.sequences.listed or problem.visibility.mask or problem.out)
+        is_simple = not (problem.sequences.listed or problem.visibility.masked or problem.out)
         grows = is_simple and decodes_only(problem) and _may_grow(problem, problem.inputs.keys)
         if grows and problem.inputs.k.is_addressable and problem.inputs.v.is_addressable:
             remember(self._by_family, _without_keys(signature), planned)

@@ -15,8 +15,9 @@ from .._base.sharding import Axes
 from .._base.signature import Signature, changed
 from .._base.spec import Spec, Tensors
 from .._base.torch_private import is_any_autocast_enabled
+from .._hooks.masks import record_mask
 from .._hooks.record import record
-from .._operations.pack_mask import PackedMask
+from .._operations.masks import PackedMask, is_block_mask, pack_mask
 from .._operations.transpose import TransposedV
 from .base import AttentionOperation
 from .call import Call
@@ -32,28 +33,37 @@ _SCORE_MOD = Call._fields.index("score_mod")
 
 def attend(call: Call) -> Any:
     """Returns the output, or that and the LSE."""
+    results = FORWARD.execute(taken_apart(call))
+    return results if call.return_lse else results[0]
+
+
+def taken_apart(call: Any) -> Call:
+    """With only tensors and plain values in it."""
     window = call.window_size
     # A signature would not tell (1, 0) from (1.0, 0), and cannot hold a list.
     if not (type(window) is tuple and len(window) == 2 and type(window[0]) is int and type(window[1]) is int):
         check_window_type(window)
         call = changed(call, window_size=tuple(window))
-    if call.score_mod is not None or call.mask is not None or type(call.v) is TransposedV:
-        call = _taken_apart(call)
-    results = FORWARD.execute(call)
-    return results if call.return_lse else results[0]
-
-
-def _taken_apart(call: Any) -> Call:
-    """With only tensors and plain values in it."""
     if call.score_mod is not None:
         values = list(call)  # quicker than `changed`
         values[_SCORE_MOD], values[-1] = record(call.score_mod, call.q)
         call = Call(*values)
-    if isinstance(call.mask, PackedMask):
-        call = changed(call, mask=call.mask._bits, mask_cells=call.mask._cells, mask_shape=tuple(call.mask.shape))
-    if isinstance(call.v, TransposedV) and call.kind is None:
+    if call.mask is not None and not isinstance(call.mask, torch.Tensor):
+        call = _with_mask_taken_apart(call, pack_mask(call.mask) if is_block_mask(call.mask) else call.mask)
+    if type(call.v) is TransposedV and call.kind is None:
         call = changed(call, v=call.v._data, v_size=(call.v.shape[1], call.v.shape[3]))
     return call
+
+
+def _with_mask_taken_apart(call: Call, mask: Any) -> Call:
+    function = mask if callable(mask) else None
+    if isinstance(mask, PackedMask):
+        call = changed(call, mask=mask._bits, mask_cells=mask._cells, mask_shape=tuple(mask.shape))
+        function = mask._function
+    if function is None:
+        return call
+    text, listed = record_mask(function, call.q, call.listed)
+    return changed(call, mask=None, mask_mod=text, listed=listed)
 
 
 def autocast_inputs(*inputs: Any) -> tuple[Any, ...]:
@@ -83,7 +93,7 @@ class Forward(AttentionOperation):
     def check(self, call: Call) -> Problem:
         return check_call(call)
 
-    def plan(self, problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec | None] | None:
+    def plan(self, problem: Problem, builder: PlanBuilder) -> tuple[Spec | None, ...] | None:
         return None if problem.is_empty else plan_attention(problem, builder)
 
     def run(self, planned: Planned, call: Call, tensors: Tensors) -> Results:
@@ -96,8 +106,8 @@ class Forward(AttentionOperation):
         if plan and not overlaps_inputs(tensors, (problem.out.number,), plan.spans):
             torch.autograd.graph.increment_version(call.out)
             return plan.run(tensors)
-        out, lse = self.execute(changed(call, out=None), True) if plan else attend_in_pytorch(problem, tensors)
-        return call.out.copy_(out), lse
+        out, *others = self.execute(changed(call, out=None), True) if plan else attend_in_pytorch(problem, tensors)
+        return call.out.copy_(out), *others
 
     def tidied(self, call: Call) -> Call:
         call = _autocast(call)
@@ -110,11 +120,11 @@ class Forward(AttentionOperation):
         self.check_tensors(call)
         if not is_flag(call.return_lse):
             self.refuse(call, "return_lse")
-        out, lse = super().through_operator(changed(call, out=None, return_lse=True))
+        out, *others = super().through_operator(changed(call, out=None, return_lse=True))
         if call.out is None:
-            return out, lse
+            return out, *others
         check_out(call.out, call.q, out.shape[-1], out.requires_grad)
-        return call.out.copy_(out), lse
+        return call.out.copy_(out), *others
 
     def fake(self, call: Call) -> Results:
         q, value_dim = call.q, call.v.shape[-1] if call.v_size is None else call.v_size[1]

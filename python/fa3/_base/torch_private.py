@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 
 _C: Any = torch._C  # whose type stubs lack some of these
 _is_dynamo_compiling, _is_tracing = torch.compiler.is_dynamo_compiling, _C._is_tracing
@@ -62,9 +63,14 @@ def pin_storage_offset(tensor: torch.Tensor) -> None:
             node.shape_env.evaluate_expr(symbol)
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Rises with each write. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+# Takes a subclass of Tensor, a shape, a dtype and a device. Each operator goes to the class's `__torch_dispatch__`.
+tensor_without_memory: Any = torch.Tensor._make_wrapper_subclass
+# Takes a type, a function, and nested containers.
+map_tensors: Any = tree_map_only
+
+
+def may_change_or_view(operator: Any) -> bool:
+    return operator._schema.is_mutable or operator.is_view
 
 
 def key_set(dispatch_key: str) -> Any:

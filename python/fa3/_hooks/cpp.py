@@ -12,9 +12,10 @@ _MOST_LIGHT_STEPS = 12
 
 
 class Hook(NamedTuple):
-    """A score_mod or its slope as a C++ struct, and what that reads from the kernel's parameters."""
+    """A score_mod, its slope or a mask function as a C++ struct, and what that reads from the kernel's parameters."""
 
     source: str
+    prefix: str  # of the names of those
     tensors: int
     parameters: tuple[torch.dtype, ...]
     heavy: bool  # it needs more registers than a tiling leaves
@@ -27,9 +28,9 @@ def _constant(step: Step) -> str:
     return f"__int_as_float({bits})"
 
 
-def _load(step: Step) -> str:
+def _load(step: Step, prefix: str) -> str:
     number, dtype = step.detail
-    tensor = f"params.captured{number}"
+    tensor = f"params.{prefix}captured{number}"
     address = f"static_cast<char const*>({tensor}.data)"
     for axis, index in enumerate(step.operands):
         # The last axis usually follows the key, and 32 bits make its share a single instruction.
@@ -67,16 +68,16 @@ class _Columns:
         self.as_float[number] = f"(float({base}) + float({sign} * column))"
 
 
-def _expression(step: Step, columns: _Columns) -> str:
+def _expression(step: Step, columns: _Columns, prefix: str) -> str:
     operands = [f"v{index}" for index in step.operands]
     if step.op == "input":
         return _INPUTS[step.detail]
     if step.op == "constant":
         return _constant(step)
     if step.op == "parameter":
-        return f"params.number{step.detail}"
+        return f"params.{prefix}number{step.detail}"
     if step.op == "load":
-        return _load(step)
+        return _load(step, prefix)
     if step.op == "cast":
         return columns.as_float.get(step.operands[0], operands[0]) if step.kind == torch.float32 else operands[0]
     return ("{0} ? {1} : {2}" if step.op == "where" else OPERATIONS[step.op].cpp).format(*operands)
@@ -92,12 +93,11 @@ def _is_heavy(steps: tuple[Step, ...]) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def write_hook(steps: tuple[Step, ...], name: str = "UserScoreMod") -> Hook:
+def write_hook(steps: tuple[Step, ...], name: str = "UserScoreMod", prefix: str = "") -> Hook:
     columns, lines = _Columns(), []
     for number, step in enumerate(steps):
-        lines.append(
-            f"    [[maybe_unused]] auto const v{number} = {STORED_TYPES[step.kind]}({_expression(step, columns)});\n"
-        )
+        value = f"{STORED_TYPES[step.kind]}({_expression(step, columns, prefix)})"
+        lines.append(f"    [[maybe_unused]] auto const v{number} = {value};\n")
         columns.follow(number, step)
     source = (
         f"struct {name} {{\n"
@@ -107,4 +107,4 @@ def write_hook(steps: tuple[Step, ...], name: str = "UserScoreMod") -> Hook:
         f"{''.join(lines)}    return v{len(steps) - 1};\n  }}\n}};\n"
     )
     tensors = len({step.detail[0] for step in steps if step.op == "load"})
-    return Hook(source, tensors, tuple(step.kind for step in steps if step.op == "parameter"), _is_heavy(steps))
+    return Hook(source, prefix, tensors, tuple(step.kind for step in steps if step.op == "parameter"), _is_heavy(steps))

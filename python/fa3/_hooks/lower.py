@@ -32,7 +32,15 @@ _ALIASES = {
     **{"floordiv": "floor_divide", "mod": "remainder", "multiply": "mul", "subtract": "sub", "negative": "neg"},
     **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not"},
     **{"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"},
-    **{"min": "minimum", "max": "maximum", "clip": "clamp", "absolute": "abs", "type": "to", "type_as": "to"},
+    **{
+        "min": "minimum",
+        "max": "maximum",
+        "clip": "clamp",
+        "absolute": "abs",
+        "positive": "pos",
+        "type": "to",
+        "type_as": "to",
+    },
 }
 _CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64}
 _CASTS |= dict.fromkeys(("float", "double", "half", "bfloat16"), torch.float32)
@@ -162,6 +170,18 @@ class Lowering:
             raise unsupported("`relu` in place")
         return self.operate("maximum", input, 0)
 
+    def call_log_sigmoid(self, input: Any) -> Value:
+        """Neither branch overflows, and each has the right slope at zero, which `abs` would not."""
+        is_positive = self.operate("gt", input, 0.0)
+        exponent = self.call_where(is_positive, self.operate("neg", input), input)
+        rest = self.operate("log1p", self.operate("exp", exponent))
+        return self.operate("sub", self.call_where(is_positive, 0.0, input), rest)
+
+    def call_softplus(self, input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Value:
+        scaled = self.operate("mul", input, beta)
+        smooth = self.operate("div", self.call_log_sigmoid(self.operate("neg", scaled)), self.operate("neg", beta))
+        return self.call_where(self.operate("gt", scaled, threshold), input, smooth)
+
     def call_square(self, input: Any) -> Value:
         return self.call_pow(input, 2)
 
@@ -190,6 +210,17 @@ class Lowering:
     def call_ones_like(self, input: Any, *, dtype: Any = None) -> Value:
         return self.call_full_like(input, 1, dtype=dtype)
 
+    def call_new_full(self, input: Any, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Value:
+        if size != ():
+            raise unsupported(f"a new tensor of size {size}")
+        return self.call_full_like(input, fill_value, dtype=dtype)
+
+    def call_new_zeros(self, input: Any, size: Any, *, dtype: Any = None, device: Any = None) -> Value:
+        return self.call_new_full(input, size, 0, dtype=dtype)
+
+    def call_new_ones(self, input: Any, size: Any, *, dtype: Any = None, device: Any = None) -> Value:
+        return self.call_new_full(input, size, 1, dtype=dtype)
+
 
 @functools.cache
 def _accepts(function: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> bool:
@@ -206,6 +237,10 @@ def _read_name(spelling: str) -> tuple[str, bool, bool]:
     if name[0] in "ri" and name[1:] in BINARY_OPERATORS:
         return name[1:], name[0] == "r", name[0] == "i"
     return name, False, spelling.endswith("_") and not spelling.endswith("__")
+
+
+def is_in_place(spelling: str) -> bool:
+    return _read_name(spelling)[2]
 
 
 class _Player:

@@ -11,19 +11,20 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .lower import BINARY_OPERATORS, kind_on_tape
+from .lower import BINARY_OPERATORS, is_in_place, kind_on_tape
 from .steps import INPUTS, UnsupportedError, input_kind, unsupported
 from .tape import Tape, Traced
 
 ScoreMod = Callable[..., Any]
+_STAND_IN_AXES = (1,) * 7
 _WHERE = torch.Tensor.where  # the one method whose arguments are in another order than its function's
 
 
-def record(score_mod: Any, like: Any) -> tuple[str, tuple[torch.Tensor, ...]]:
-    """The tape's text and its tensors. The hook's arguments have the device of `like`."""
+def record(score_mod: Any, like: Any, listed: tuple[torch.Tensor, ...] = ()) -> tuple[str, tuple[torch.Tensor, ...]]:
+    """The tape's text and its tensors, the `listed` ones first. The hook's arguments have the device of `like`."""
     if not callable(score_mod):
         raise TypeError(f"score_mod must be a function of {INPUTS}, got {type(score_mod).__name__}")
-    tape = Tape(like)
+    tape = Tape(like, listed)
     if torch.compiler.is_dynamo_compiling():
         mode = _TensorStandIns(tape)
         with mode:
@@ -144,12 +145,32 @@ for _name in ("__neg__", "__pos__", "__abs__", "__invert__", *(name for name in 
 
 
 class _TensorStandIns(TorchFunctionMode):
-    """Empty scalars, one for each number on the tape. Nothing reads them, so torch.compile drops them."""
+    """Empty tensors, one for each number on the tape. Nothing reads them, so torch.compile drops them.
+
+    It runs Python's `abs` and some properties without telling this mode. Their results must not pass for tensors that
+    the hook has captured, so a stand-in has more axes than those may have, and its number in its shape.
+    """
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self.tape = tape
-        self.tensors = [torch.empty((), dtype=input_kind(name), device=tape.like.device) for name in INPUTS]
+        self.tape, self.last_in_place = tape, 0
+        self.tensors: list[torch.Tensor] = []
+        for name in INPUTS:
+            self._add(input_kind(name))
+
+    def _add(self, dtype: torch.dtype) -> torch.Tensor:
+        scalar = torch.empty((), dtype=dtype, device=self.tape.like.device)
+        self.tensors.append(scalar.expand(*_STAND_IN_AXES, len(self.tensors) + 2))
+        return self.tensors[-1]
+
+    def _add_abs(self, result: torch.Tensor) -> None:
+        """A property gives a view, which keeps the stand-in's stride of 0."""
+        if result.shape[:-1] != _STAND_IN_AXES or result.stride(-1) == 0:
+            raise unsupported("a property of a traced value")
+        if (number := result.shape[-1] - 2) < self.last_in_place:  # which may have changed the operand since
+            raise unsupported("`abs(x)` after an operation in place under torch.compile; `x.abs()` is fine")
+        self.tape.add("abs", False, (self.traced(self.tensors[number]),))
+        self.tensors.append(result)
 
     def traced(self, value: Any) -> Any:
         """What the tape takes for it."""
@@ -157,6 +178,9 @@ class _TensorStandIns(TorchFunctionMode):
             return tuple([self.traced(each) for each in value])
         if isinstance(value, torch.Tensor):
             found = [number for number, each in enumerate(self.tensors) if each is value]
+            if not found and value.ndim > len(_STAND_IN_AXES):
+                self._add_abs(value)
+                found = [len(self.tensors) - 1]
             if not found:
                 return value
             traced = Traced()
@@ -183,8 +207,9 @@ class _TensorStandIns(TorchFunctionMode):
             raise unsupported(f"`{name}` on a traced value")
         keywords = {key: self.traced(each) for key, each in kwargs.items()}
         self.tape.add(name, function is torch.Tensor.where, self.traced(tuple(args)), keywords)
-        self.tensors.append(torch.empty((), dtype=result.dtype, device=self.tape.like.device))
-        return self.tensors[-1]
+        if is_in_place(name):
+            self.last_in_place = len(self.tensors)
+        return self._add(result.dtype)
 
 
 def _one(value: Any) -> Any:

@@ -26,10 +26,10 @@ class Tape:
 
     __slots__ = ("calls", "like", "tensors")
 
-    def __init__(self, like: Any) -> None:
+    def __init__(self, like: Any, listed: tuple[torch.Tensor, ...]) -> None:
         self.like = like  # a tensor on the hook's device
         self.calls: list[str] = []
-        self.tensors: list[torch.Tensor] = []
+        self.tensors: list[torch.Tensor] = [*listed]
 
     def add(self, name: str, is_method: bool, arguments: Any, keywords: Any = None) -> str:
         """Returns the number of the call's result."""

@@ -16,62 +16,12 @@ from .._base.sizes import MAX_LENGTH, ceil_div
 from .._base.spec import Spec, Tensors
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program
+from .mask_summary import BAND_ROWS, GROUP_KEYS, MaskBits
 
-GROUP_KEYS, BAND_ROWS = 128, 64  # of a cell of the summary
 # The order in which four lanes hold a row of scores.
 _PLAIN = "batch head row (group byte run lane pair)"
 _STORED = "batch head row group (lane byte) (run pair)"
 _GROUP = {"byte": 4, "run": 4, "lane": 4, "pair": 2}
-
-
-class PackedMask:
-    """What `pack_mask` returns and `forward` takes as `mask`. `shape` and `device` are those of the boolean mask."""
-
-    __slots__ = ("_bits", "_cells", "device", "shape")
-    _bits: torch.Tensor
-    _cells: torch.Tensor
-
-    def __init__(self, mask: torch.Tensor) -> None:
-        check_tensor("mask", mask)
-        self.shape, self.device = mask.shape, mask.device
-        # A tracer's strides need not be those that the graph will see, so the sizes must say what is repeated.
-        distinct = mask[tuple([slice(1 if stride == 0 else None) for stride in mask.stride()])]
-        self._bits, self._cells = PACK.execute(PackCall(distinct))
-
-    def __repr__(self) -> str:
-        return f"PackedMask(shape={tuple(self.shape)}, device='{self.device}')"
-
-
-def pack_mask(mask: torch.Tensor) -> PackedMask:
-    """Packs a boolean mask into bits, and notes which of its blocks can be skipped.
-
-    `forward` does this on every call that is given a boolean mask. Do it yourself when one mask serves several calls.
-
-    Args:
-        mask: True where a key is visible. It broadcasts to `(batch, heads, seq_q, seq_k)`.
-
-    Returns:
-        A `PackedMask`, which the attention functions take as their `mask`.
-
-    Example:
-        >>> q, k, v = torch.randn(3, 1, 256, 4, 64, device="cuda", dtype=torch.bfloat16)
-        >>> document = torch.arange(256, device="cuda") // 100
-        >>> out = fa3.forward(q, k, v, mask=fa3.pack_mask(document[:, None] == document))
-    """
-    return PackedMask(mask)
-
-
-class MaskBits(ctypes.Structure):
-    """`bits` is (batch, head, row, group, 16 bytes), and `cells` is (batch, head, band, group) bytes."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("bits", "cells")),
-        *((name, ctypes.c_int32) for name in ("batch", "heads", "rows", "groups")),
-    )
-
-    @classmethod
-    def of(cls, bits: Spec, cells: Spec) -> "MaskBits":
-        return cls(bits.address, cells.address, *bits.shape[:4])
 
 
 class PackParams(ctypes.Structure):

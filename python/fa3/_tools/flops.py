@@ -10,6 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .._attention.call import Call
 from .._attention.gradients import BACKWARD
+from .._attention.maxima import WITH_MAXIMA
 from .._attention.run import FORWARD
 from .._base.torch_private import has_values
 from .._operations.segment_gemm import SEGMENT_GEMM
@@ -37,7 +38,7 @@ def _scores(call: Call) -> int:
     return q.shape[-2] * sum(rows * columns for rows, columns in zip(queries, keys, strict=True))
 
 
-@register_flop_formula(FORWARD.operator.packet, get_raw=True)
+@register_flop_formula([FORWARD.operator.packet, WITH_MAXIMA.operator.packet], get_raw=True)
 def _forward(*arguments: Any, out_val: Any, **_: Any) -> int:
     call = FORWARD.operator.unflatten(arguments)
     return 2 * _scores(call) * (call.q.shape[-1] + out_val[0].shape[-1])

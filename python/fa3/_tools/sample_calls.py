@@ -8,6 +8,7 @@ import torch
 
 from .._attention.call import NO_WINDOW, Call
 from .._attention.gradients import BACKWARD
+from .._attention.maxima import WITH_MAXIMA
 from .._attention.run import FORWARD
 from .._base.dtypes import FLOATS, FP8, FP8_STORAGE, SIXTEEN_BITS
 from .._base.operation import Operation
@@ -99,9 +100,11 @@ def _attention(usage: Usage) -> Iterator[Sample]:
             deterministic="deterministic" in features,
             precise_gradients="precise_gradients" in features,
         )
+        if "dropout" in features and "paged" not in features:
+            call = call._replace(dropout_p=0.5, dropout_seed=_tensor(torch.int64, 1))
         for mask_heads in {1, heads} if "mask" in features else (0,):
             masked = call._replace(mask=_tensor(torch.bool, mask_heads, 1, 1)) if mask_heads else call
-            yield FORWARD, masked
+            yield WITH_MAXIMA if "max_logit" in features and "paged" not in features else FORWARD, masked
             if features & _BACKWARD_FEATURES and is_wide and "paged" not in features:
                 out = _tensor(usage.dtype, *call.q.shape[:-1], usage.value_dim)
                 yield BACKWARD, masked._replace(out=out, dout=out, lse=_tensor(torch.float32, heads, call.q.shape[-3]))

@@ -16,16 +16,21 @@ def _add_dense(problem: Problem, tensors: Tensors, piece: Tensors, gradients: Te
             einops.rearrange(x[:, rows].float(), "b s (h g) d -> b h g s d", h=k.shape[2]) for x in (q, dout)
         )
         log_sums = lse[:, :, rows, None].masked_fill(lse[:, :, rows, None] == -torch.inf, torch.inf)
-        for block, visible in problem.visibility.key_blocks(tensors, batches, rows, q.shape[1], k.shape[1]):
+        for block, visible in problem.visibility.key_blocks(
+            tensors, batches, rows, (q.shape[2], q.shape[1], k.shape[1])
+        ):
             keys, values = (einops.rearrange(x[:, block.keys].float(), "b s h d -> b h 1 s d") for x in (k, v))
             scores = (queries @ keys.mT).flatten(1, 2) * policy.scale
             weights = (policy.transform(scores, tensors, block).where(visible, -torch.inf) - log_sums).exp()
-            dweights = (douts @ values.mT).flatten(1, 2) - delta[:, :, rows, None]
-            dscores = weights * dweights * policy.slopes(scores, tensors, block)
+            kept, dweights = weights, (douts @ values.mT).flatten(1, 2)
+            if dropout := problem.weights.dropout:
+                factors = dropout.factors(tensors, block, q.shape[2])
+                kept, dweights = weights * factors, dweights * factors
+            dscores = weights * (dweights - delta[:, :, rows, None]) * policy.slopes(scores, tensors, block)
             dscores = (dscores.where(weights != 0, 0) * policy.scale).unflatten(1, queries.shape[1:3])
             dq[:, rows] += einops.rearrange(dscores @ keys, "b h g s d -> b s (h g) d")
             dk[:, block.keys] += (dscores.mT @ queries).sum(2).transpose(1, 2)
-            dv[:, block.keys] += (weights.view_as(dscores).mT @ douts).sum(2).transpose(1, 2)
+            dv[:, block.keys] += (kept.view_as(dscores).mT @ douts).sum(2).transpose(1, 2)
 
 
 def differentiate_in_pytorch(

@@ -58,11 +58,11 @@ def _round_queries(q: torch.Tensor, rotation: torch.Tensor, packing: int) -> tor
 
 
 def round_through_fp8(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: int, centres_keys: bool
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: int, centres_keys: bool, centres_values: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """Float32 Q, K and V to attend over, and what each row's unscaled scores lost with K's mean."""
     rotation = _rotation(rotated_dim(q.shape[3], v.shape[3]), q.device)[: q.shape[3]]
-    (k, k_mean, k_range), (v, v_mean, v_range) = _centre(k, centres_keys), _centre(v)
+    (k, k_mean, k_range), (v, v_mean, v_range) = _centre(k, centres_keys), _centre(v, centres_values)
     shifts = (q * k_mean.repeat_interleave(q.shape[2] // k.shape[2], dim=2)).sum(-1).transpose(1, 2)
     k = (k / 2).to(q.dtype).float() @ rotation * 2
     k, v = _round(k, k_range.maximum(_peak(k))), _round(v, v_range.maximum(_peak(v)))

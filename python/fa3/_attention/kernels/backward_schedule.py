@@ -70,7 +70,7 @@ class _Work(NamedTuple):
 
     def section(self, parts: int) -> int:
         """Enough strands that a tile starts as far behind the one whose dQ it follows as it has to stay."""
-        visits_behind = 1 if not self.deterministic else 2 if self.tiling.wide else 1.5
+        visits_behind = 1 if not self.deterministic else 1.5 if not self.tiling.wide else 2 if self.is_uneven else 1.25
         strands = max(round(visits_behind * self.workers / (self.mean / parts + self.tile_cost(parts))), 1)
         if not self.deterministic or self.is_uneven or self.tiling.wide:
             return strands
@@ -131,7 +131,7 @@ def divide_work(problem: Problem, tiling: BackwardTiling, workers: int) -> tuple
 def mirrors(problem: Problem, tiling: BackwardTiling, workers: int) -> bool:
     """Whether all streams but the last few run the other way round. With groups that would overflow L2."""
     inputs, visibility = problem.inputs, problem.visibility
-    is_triangle = visibility.causal and not visibility.mask and not problem.sequences.ragged
+    is_triangle = visibility.causal and not visibility.masked and not problem.sequences.ragged
     tiles = inputs.batch * inputs.kv_heads * ceil_div(inputs.keys, tiling.tile_keys)
     is_large = tiles >= _FEWEST_MIRRORED_WAVES * workers and 2 * inputs.queries > inputs.keys
     return problem.deterministic and is_triangle and inputs.group == 1 and is_large

@@ -114,11 +114,11 @@ def choose_tiling(head_dim: int, value_dim: int, features: Features) -> Backward
     if max(dims) <= 128:
         return BackwardTiling(*dims, 128 if max(dims) <= 64 else 64, 128)
     # The wide kernel is bound by the traffic of each visit, so a tile has as many keys as the registers hold. A mask is
-    # summarised by 64 keys, and the slopes of a transform take registers too.
+    # summarised by 64 keys, and the slopes of a transform or dropout's bits take registers too.
     keys = 80 if max(dims) > 192 else 112 if dims[1] <= 128 else 96
     if features.masked:
         keys = 64
-    elif features.transforms:
+    elif features.transforms or features.dropout:
         keys -= 16
     return BackwardTiling(*dims, 64, keys)
 
@@ -136,46 +136,48 @@ class BackwardVariant:
         if not self.tiling.wide:  # with three stages the consumers look ahead, for which larger blocks lack registers
             stages = 3 if 64 < max(self.tiling[:2]) <= 96 else 2
             return Buffers(True, stages, stages)
-        # The most that fit. A transform's slopes take the place of the score gradients that a trailing dQ would need.
-        choices = (Buffers(trails, 2, stages) for trails in (not self.features.transforms, False) for stages in (2, 1))
+        # The most that fit. Under a transform or dropout, a second kind of weights takes the place of the score
+        # gradients that a trailing dQ would need.
+        may_trail = not (self.features.transforms or self.features.dropout)
+        choices = (Buffers(trails, 2, stages) for trails in (may_trail, False) for stages in (2, 1))
         return next(each for each in choices if self.tiling.shared_bytes(each) <= _MOST_SHARED_BYTES)
 
     @functools.cached_property
     def program(self) -> Program:
-        element, tiling, hook = CPP_TYPES[self.dtype], self.tiling, self.features.score_mod
+        element, tiling, hooks = CPP_TYPES[self.dtype], self.tiling, self.features.hooks
         if tiling.wide:
             shapes = {(tiling.tile_keys, False, False), (tiling.tile_keys, False, True), (64, True, True)}
         else:
             shapes = {(tiling.block_queries, False, False), (tiling.head_dim, True, True)}
             shapes |= {(tiling.head_dim, True, False), (tiling.value_dim, True, False)}
-        own = {"score_slope": "UserScoreSlope" if hook else "void", "deterministic": self.deterministic}
+        own = {"score_slope": "UserScoreSlope" if self.slope else "void", "deterministic": self.deterministic}
         return make_program(
             f"the {self._kind}{' deterministic' * self.deterministic} backward pass for head dim {self._dims}",
             "hopper/backward/kernel.cuh",
             "backward",
-            backward_params(hook),
+            backward_params(*hooks),
             self._options | own | tiling.options | self.buffers._asdict(),
             threads=384,
             shared_bytes=tiling.shared_bytes(self.buffers),
             definitions=[
                 *(define_wgmma(element, *shape) for shape in sorted(shapes)),
-                *(each.source for each in (hook, self.slope) if each),
+                *(each.source for each in (*hooks, self.slope) if each),
             ],
         )
 
     @functools.cached_property
     def row_terms(self) -> Program:
-        hook, row_bytes = self.features.score_mod, 2 * sum(self.tiling.padded_dims)
+        hooks, row_bytes = self.features.hooks, 2 * sum(self.tiling.padded_dims)
         stages = 1 if row_bytes > 768 else 2
         return make_program(
             f"the {self._kind} row terms for head dim {self._dims}",
             "hopper/backward/row_terms.cuh",
             "row_terms",
-            backward_params(hook),
+            backward_params(*hooks),
             self._options | {"head_dim": self.tiling.head_dim, "value_dim": self.tiling.value_dim, "stages": stages},
             threads=288,
             shared_bytes=row_bytes * (TILE_ROWS + stages * ROW_TERMS_KEYS) + 1024,
-            definitions=[define_wgmma(CPP_TYPES[self.dtype], ROW_TERMS_KEYS, False), hook.source if hook else ""],
+            definitions=[define_wgmma(CPP_TYPES[self.dtype], ROW_TERMS_KEYS, False), *(hook.source for hook in hooks)],
         )
 
     @property
@@ -204,7 +206,7 @@ def _passes(dtype: torch.dtype, tiling: BackwardTiling, ragged: bool) -> tuple[P
         title = f"the pass {when} a {kind} backward in tiles of {tiling.tile_keys} keys for head dim {dims}"
         options = {"element": CPP_TYPES[dtype], "ragged": ragged, **tiling.options}
         header = f"hopper/backward/{name}.cuh"
-        return make_program(title, header, f"{name}_backward", backward_params(None), options, threads=PASS_THREADS)
+        return make_program(title, header, f"{name}_backward", backward_params(), options, threads=PASS_THREADS)
 
     return program("prepare", "before"), program("finish", "after")
 

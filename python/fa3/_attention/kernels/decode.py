@@ -1,15 +1,16 @@
 """Plans hopper/decode/kernel.cuh, for requests whose queries fill only a few rows of each KV head."""
 
 import dataclasses
+import enum
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._base.dtypes import CPP_TYPES, STORAGE_NAMES, output_dtype
 from ..._base.plan import PlanBuilder
-from ..._base.rows import Rows
+from ..._base.rows import WARP_ROWS, Rows
 from ..._base.sizes import ceil_div, round_up
 from ..._base.spec import Spec
 from ..._jit.kernel import Launch
@@ -19,11 +20,14 @@ from .features import Features, name_dims
 from .params import SCALE_FIELDS, fill_shared, forward_params
 from .split import SLOTS_PER_WORKER, plan_merge
 
-DECODE_ROWS = 16
+DECODE_ROWS = WARP_ROWS  # of a KV head, for each warp of a crew
+# Memory does not need every multiprocessor. With a round number of them, usual batches are shared out in whole tiles.
+_ROUND_BLOCKS = 16
 _WIDEST_TEAM = 8
 _SHORTEST_PART, _FIXED_PIECES, _MOST_FIXED_PARTS = 256, 256, 64  # keys; parts of a request, and of one tile
-_RING_BYTES = 128 * 1024  # of all warps
-_PAIRED_RING_BYTES = 80 * 1024  # so much that no third block fits, as some multiprocessors would then get too few
+_LEAST_SHARES = {2: 0.4, 1: 0.5}  # of the multiprocessors, that keep memory busy, by the size of an element
+_RING_BYTES, _DEEP_RING_BYTES = 128 * 1024, 192 * 1024  # of all warps
+_NARROW_KEY_BYTES, _WIDE_KEY_BYTES = 256, 512  # of K and V together
 # All that changes when a dense K and V grow.
 KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for axis in ("batch", "token", "head")))
 
@@ -31,17 +35,52 @@ KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for 
 class DecodeTiling(NamedTuple):
     block_keys: int
     stages: int
-    warps: int
-    resident_blocks: int = 1
+    crews: int  # of a worker
+    crew_warps: int = 1
+    workers: int = 1  # of a block
+
+    @property
+    def rows(self) -> int:
+        return WARP_ROWS * self.crew_warps
 
 
-def _choose_tiling(key_bytes: int, short_tiles: bool) -> DecodeTiling:
-    """`key_bytes` counts K and V. Short rows cost more instructions for each byte, which takes more warps."""
-    block_keys, warps = 32 if key_bytes <= 512 else 16, 8 if key_bytes <= 256 else 4
-    if short_tiles and key_bytes <= 512:  # of two blocks, one loads while the other is between tiles
-        block_keys = 16 if key_bytes > 256 else 32
-        return DecodeTiling(block_keys, ceil_div(_PAIRED_RING_BYTES, 4 * block_keys * key_bytes), 4, 2)
-    return DecodeTiling(block_keys, min(ceil_div(_RING_BYTES, warps * block_keys * key_bytes), 4), warps)
+class Spread(enum.Enum):
+    """How a block of threads shares out its warps. Of several workers, one loads while another is between tiles."""
+
+    FEW_TILES = enum.auto()
+    MANY_TILES = enum.auto()
+    FIXED_PARTS = enum.auto()  # for batch invariance, where the bits must not depend on the number of tiles
+
+
+def _choose_tiling(key_bytes: int, crew_warps: int, spread: Spread) -> DecodeTiling:
+    """Narrow keys cost more instructions for each byte, which takes more warps."""
+    is_narrow, is_wide = key_bytes <= _NARROW_KEY_BYTES, key_bytes > _WIDE_KEY_BYTES
+    workers = 4 if spread == Spread.MANY_TILES and not is_wide else 1
+    if crew_warps > 1:  # one stage fewer is on its way, as a stage is free only when both warps are done with it
+        block_keys = 64 if is_narrow else 32
+        stages = min(_DEEP_RING_BYTES // (4 * block_keys * key_bytes), 4)
+        return DecodeTiling(block_keys, stages, 4 // workers, crew_warps, workers)
+    if spread == Spread.FIXED_PARTS and is_narrow:
+        return DecodeTiling(block_keys=32, stages=3, crews=4, workers=2)
+    crews = 8 if is_narrow or workers > 1 else 4  # of the block
+    block_keys = 16 if is_wide or (workers > 1 and not is_narrow) else 32
+    stages = min(ceil_div(_RING_BYTES, crews * block_keys * key_bytes), 4)
+    return DecodeTiling(block_keys, stages, crews // workers, workers=workers)
+
+
+def most_crew_warps(key_bytes: int) -> int:
+    """Each warp of a crew reads, and widens, all of its keys. Beyond this many, the forward kernel is faster."""
+    return 2 if key_bytes <= _WIDE_KEY_BYTES else 1
+
+
+def has_many_tiles(tiles_each: float, are_short: bool, crew_warps: int, key_bytes: int) -> bool:
+    """`tiles_each` is for one multiprocessor. More workers cut more of the long tiles, which then need merging."""
+    return tiles_each > (1 if are_short else 3.5 if crew_warps > 1 or key_bytes <= _NARROW_KEY_BYTES else 8)
+
+
+def bytes_of_a_key(storage: torch.dtype, head_dim: int, value_dim: int) -> int:
+    """Of K and V together, in shared memory."""
+    return _row_bytes(head_dim, storage) + _row_bytes(value_dim, storage)
 
 
 def _row_bytes(channels: int, storage: torch.dtype) -> int:
@@ -67,19 +106,19 @@ class DecodeVariant:
     @property
     def shared_bytes(self) -> int:
         keys = self.tiling.stages * self.tiling.block_keys
-        ring = keys * (_row_bytes(self.head_dim, self.storage) + _row_bytes(self.value_dim, self.storage))
-        results = DECODE_ROWS * (4 * self.value_dim + 40)
-        return self.tiling.warps * round_up(max(ring, results), 1024)
+        ring = keys * bytes_of_a_key(self.storage, self.head_dim, self.value_dim)
+        results = self.tiling.rows * (4 * self.value_dim + 40)
+        return self.tiling.workers * self.tiling.crews * round_up(max(ring, results), 1024)
 
     @functools.cached_property
     def program(self) -> Program:
-        features, hook = self.features, self.features.score_mod
+        features = self.features
         types = {"query": self.dtype, "storage": self.storage, "output": output_dtype(self.dtype)}
         return make_program(
             self.title,
             "hopper/decode/kernel.cuh",
             "decode",
-            forward_params(hook),
+            forward_params(*features.hooks),
             {
                 **{name: CPP_TYPES[dtype] for name, dtype in types.items()},
                 "head_dim": self.head_dim,
@@ -87,12 +126,14 @@ class DecodeVariant:
                 **features.options(forward=False),
                 "block_keys": self.tiling.block_keys,
                 "stages": self.tiling.stages,
+                "crews": self.tiling.crews,
+                "crew_warps": self.tiling.crew_warps,
                 "invariant": self.invariant,
                 "shortest_part": _SHORTEST_PART,
             },
-            threads=32 * self.tiling.warps,
+            threads=32 * self.tiling.crew_warps * self.tiling.crews * self.tiling.workers,
             shared_bytes=self.shared_bytes,
-            definitions=[hook.source if hook else ""],
+            definitions=[hook.source for hook in features.hooks],
         )
 
 
@@ -103,12 +144,12 @@ def choose_decode_variant(
     head_dim: int,
     value_dim: int,
     features: Features,
-    invariant: bool = False,
-    short_tiles: bool = False,
+    spread: Spread = Spread.FEW_TILES,
+    crew_warps: int = 1,
 ) -> DecodeVariant:
     head_dim, value_dim = (round_up(dim, 32 // storage.itemsize) for dim in (head_dim, value_dim))
-    tiling = _choose_tiling(_row_bytes(head_dim, storage) + _row_bytes(value_dim, storage), short_tiles)
-    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling, invariant)
+    tiling = _choose_tiling(bytes_of_a_key(storage, head_dim, value_dim), crew_warps, spread)
+    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling, spread == Spread.FIXED_PARTS)
 
 
 def most_fixed_parts(kv_heads: int, keys: int) -> int:
@@ -123,22 +164,31 @@ class DecodeChoice(NamedTuple):
     most_queries: int  # requests with more are left to the forward kernel
 
 
-def plan_decode(problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
-    """The inputs are readable."""
+def plan_decode(
+    problem: Problem, choice: DecodeChoice, out: Spec, lse: Spec | None, builder: PlanBuilder
+) -> tuple[Any, list[Launch]]:
+    """The inputs are readable. Returns the parameters, and the kernel with any merge after it, for `launch_decode`."""
     inputs, variant, params = problem.inputs, choice.variant, choice.variant.program.params()
     fill_shared(params, problem, out, lse, inputs.group)
     params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
     params.most_parts, params.cluster_size, params.decode_queries = choice[1:]
+    params.least_share = _LEAST_SHARES[inputs.k.itemsize]
     if choice.cluster_size > 1:
         launches = [Launch(variant.program, inputs.batch * inputs.kv_heads * choice.cluster_size, choice.cluster_size)]
     else:
         team = math.gcd(inputs.kv_heads, _WIDEST_TEAM)
-        workers = max(builder.gpu.multiprocessors * variant.tiling.resident_blocks // team, 1) * team
+        tiling = variant.tiling
+        workers = max(builder.gpu.multiprocessors // _ROUND_BLOCKS, 1) * _ROUND_BLOCKS * tiling.workers
         params.team_bits = team.bit_length() - 1
-        launches = [Launch(variant.program, workers)]
+        launches = [Launch(variant.program, workers // tiling.workers)]
         if choice.most_parts > 1:
-            records, rows = SLOTS_PER_WORKER * workers, min(inputs.queries * inputs.group, DECODE_ROWS)
+            records, rows = SLOTS_PER_WORKER * workers, min(inputs.queries * inputs.group, tiling.rows)
             slots = choice.most_parts * records if variant.invariant else records
             merge = plan_merge(params, builder, out.dtype, slots, rows, variant.value_dim)
             launches.append(merge._replace(blocks=records))
-    builder.launch(params, *launches, variables=SCALE_FIELDS + KEY_FIELDS)
+    return params, launches
+
+
+def launch_decode(builder: PlanBuilder, params: Any, launches: list[Launch]) -> None:
+    if launches:
+        builder.launch(params, *launches, variables=SCALE_FIELDS + KEY_FIELDS)

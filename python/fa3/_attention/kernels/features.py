@@ -4,11 +4,21 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from ..._hooks.cpp import Hook
 from ..policies import visibility, weights
 from ..policies.scores import ScoreSwitches
 from ..policies.sequences import SequenceSwitches
 
-_FORWARD_ONLY = (*visibility.RUN_TIME, *weights.RUN_TIME, "packed", "split", "gathered", "transposes_v")
+_FORWARD_ONLY = (
+    *visibility.RUN_TIME,
+    *weights.RUN_TIME,
+    "packed",
+    "split",
+    "gathered",
+    "transposes_v",
+    "invariant",
+    "unpaged",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +27,8 @@ class Features(weights.WeightSwitches, ScoreSwitches, SequenceSwitches, visibili
     split: bool = False  # tiles may be split along their keys; always, over a paged cache
     gathered: bool = False  # TMA cannot load the pages
     transposes_v: bool = False  # V is FP8 that comes as it is, with no pass before
+    invariant: bool = False  # a tile's parts do not depend on the batch
+    unpaged: bool = False  # K and V are a dense copy of the paged cache
 
     @property
     def listed(self) -> bool:
@@ -29,15 +41,20 @@ class Features(weights.WeightSwitches, ScoreSwitches, SequenceSwitches, visibili
         return self.windowed or self.listed or self.masked
 
     @property
+    def hooks(self) -> tuple[Hook, ...]:
+        return tuple(hook for hook in (self.score_mod, self.mask_mod) if hook)
+
+    @property
     def names(self) -> str:
-        implied = {"packed": self.listed or self.split, "split": self.paged}
+        implied = {"packed": self.listed or self.split, "split": self.paged, "masked": self.mask_mod}
         present = (name for name, value in self._items() if value and not implied.get(name))
         return "".join(f" {name.replace('_', '-')}" for name in present)
 
     def options(self, forward: bool) -> dict[str, Any]:
         """For the C++ Config of the forward kernel, or of the others."""
         found = {name: value for name, value in self._items() if forward or name not in _FORWARD_ONLY}
-        return found | {"score_mod": "UserScoreMod" if self.score_mod else "void"}
+        found["score_mod"] = "UserScoreMod" if self.score_mod else "void"
+        return found | {"mask_mod": "UserMaskMod" if self.mask_mod else "void"}
 
     def _items(self) -> list[tuple[str, Any]]:
         return [(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)]

@@ -1,7 +1,10 @@
 """Plans hopper/forward/kernel.cuh, with the tile planner before it and the merge after it where they are needed."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import torch
 
 from ..._base.dtypes import FP8
 from ..._base.plan import PlanBuilder
@@ -27,8 +30,18 @@ class ForwardChoice(NamedTuple):
     unpages: bool = False  # it reads a copy of the paged cache
 
 
-def plan_forward(problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
-    """The inputs are readable and have the variant's dtypes. An FP8 V is transposed, unless the kernel does that."""
+def plan_forward(
+    problem: Problem,
+    choice: ForwardChoice,
+    out: Spec,
+    lse: Spec | None,
+    builder: PlanBuilder,
+    beside: Callable[[], None] | None = None,
+) -> None:
+    """The inputs are readable and have the variant's dtypes. An FP8 V is transposed, unless the kernel does that.
+
+    `beside` launches the decode kernel of a mixed batch. That goes right before the forward kernel, to run beside it.
+    """
     inputs, sequences, (variant, packing, parts, *_) = problem.inputs, problem.sequences, choice
     features, params = variant.features, variant.program.params()
     streams = inputs.batch * inputs.heads // packing
@@ -51,11 +64,22 @@ def plan_forward(problem: Problem, choice: ForwardChoice, out: Spec, lse: Spec |
     maps = _describe_rows(params, variant, inputs.q, out) | _describe_keys(params, variant, inputs)
 
     launches = [plan_queue(params, builder, sequences)] if features.queued else []
-    launches.append(Launch(variant.program, workers * cluster_size, cluster_size))
-    if parts > 1:
-        slots = SLOTS_PER_WORKER * workers if features.listed else params.schedule.tiles
-        launches.append(plan_merge(params, builder, out.dtype, slots, TILE_ROWS, variant.value_dim))
-    builder.launch(params, *launches, variables=SCALE_FIELDS, **maps)
+    main = Launch(variant.program, workers * cluster_size, cluster_size)
+    merge = [_plan_parts(params, builder, variant, out)] if parts > 1 else []
+    if beside:
+        builder.launch(params, *launches, variables=SCALE_FIELDS)
+        beside()
+        launches = []
+    builder.launch(params, *launches, main, *merge, variables=SCALE_FIELDS, **maps)
+
+
+def _plan_parts(params: Any, builder: PlanBuilder, variant: ForwardVariant, out: Spec) -> Launch:
+    features, workers, tiles = variant.features, params.schedule.workers, params.schedule.tiles
+    slots = SLOTS_PER_WORKER * workers if features.listed else tiles
+    if features.invariant:  # once the slots are used up, a worker folds a tile's parts in memory of its own
+        slots = params.most_parts * min(workers, tiles)
+        params.folded = builder.scratch((workers, TILE_ROWS, variant.value_dim + 8), torch.float32).address
+    return plan_merge(params, builder, out.dtype, slots, TILE_ROWS, variant.value_dim, features.invariant)
 
 
 def _describe_rows(params: Any, variant: ForwardVariant, q: Spec, out: Spec) -> dict[str, Any]:
@@ -83,9 +107,8 @@ def _describe_keys(params: Any, variant: ForwardVariant, inputs: Inputs) -> dict
         return spec.tensor_map((1, rows, columns), key_axis if features.ragged and not features.paged else None)
 
     params.box_keys = block_keys // share
-    if (
-        features.paged and inputs.keys > k.shape[1]
-    ):  # a box must lie in one page, and a window's blocks start at multiples of 16
+    # A box must lie in one page, and a window's blocks start at multiples of 16.
+    if features.paged and not features.unpaged and inputs.keys > k.shape[1]:
         params.box_keys = math.gcd(k.shape[1], 16 if features.windowed else block_keys)
     if features.gathered:
         return {}

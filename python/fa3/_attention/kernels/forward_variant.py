@@ -43,7 +43,7 @@ class ForwardVariant:
 
     @functools.cached_property
     def program(self) -> Program:
-        element, tiling, hook = CPP_TYPES[self.dtype], self.tiling, self.features.score_mod
+        element, tiling, hooks = CPP_TYPES[self.dtype], self.tiling, self.features.hooks
         # The widths that first_step_fitted and narrow_last_step in hopper/forward/mainloop.cuh can take.
         widths = (*range(tiling.narrow_keys, tiling.block_keys, GROUP_ROWS), tiling.block_keys)
         widths += (tiling.block_keys // 2,) * self.features.windowed
@@ -56,7 +56,7 @@ class ForwardVariant:
             self.title,
             "hopper/forward/kernel.cuh",
             "forward",
-            forward_params(hook),
+            forward_params(*hooks),
             {
                 "element": element,
                 "storage": CPP_TYPES[self.storage],
@@ -71,7 +71,7 @@ class ForwardVariant:
             },
             threads=512 if has_second_producer else 384,
             shared_bytes=self.shared_bytes,
-            definitions=[*(define_wgmma(*shape) for shape in sorted(shapes)), hook.source if hook else ""],
+            definitions=[*(define_wgmma(*shape) for shape in sorted(shapes)), *(hook.source for hook in hooks)],
         )
 
 
@@ -85,6 +85,7 @@ def choose_variant(
     fast_softmax: bool = False,
     short_rows: bool = False,
     storage: torch.dtype | None = None,
+    deep_ring: bool = False,
 ) -> ForwardVariant:
     """`storage` is the dtype of a paged cache. Unless V is transposed, FP8 is widened to the queries' type or FP16."""
     out_dtype = output_dtype(input_dtype)
@@ -95,8 +96,9 @@ def choose_variant(
     head_dim = rotated_dim(head_dim, value_dim) if quantized else round_up(head_dim, step)
     value_dim = round_up(value_dim, step)
     hook = features.score_mod
-    small_blocks = short_rows or hook is not None or features.transposes_v  # which takes square panels
-    needs = Needs(small_blocks, fast_softmax, features.masked, features.packed, bool(hook and hook.heavy))
+    small_blocks = short_rows or hook is not None or features.dropout or features.transposes_v  # of square panels
+    heavy_hook = bool(hook and hook.heavy)
+    needs = Needs(small_blocks, fast_softmax, features.masked, features.packed, heavy_hook, deep_ring, features.dropout)
     tiling = choose_tiling(dtype.itemsize, head_dim, value_dim, needs)
     fast_softmax = fast_softmax and tiling.emulated_eighths > 0
     storage = storage if features.paged and storage else dtype

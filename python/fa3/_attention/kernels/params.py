@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._base.rows import Packing, Rows
 from ..._base.spec import Spec, address_of
+from ..._hooks.bound import hook_fields
 from ..._hooks.cpp import Hook
 from ..._jit.tensor_map import TensorMap
 from ..policies import scores, sequences, visibility, weights
@@ -30,7 +31,7 @@ class WorkspaceLayout(ctypes.Structure):
 _FIELDS = (
     *((name, TensorMap) for name in ("q", "k", "v", "out")),
     *((name, Rows) for name in ("q_rows", "k_rows", "v_rows", "out_rows")),  # where TMA does not serve
-    *((name, ctypes.c_void_p) for name in ("lse", "queue")),
+    *((name, ctypes.c_void_p) for name in ("lse", "queue", "folded")),
     ("workspace", WorkspaceLayout),
     ("schedule", Schedule),
     ("packing", Packing),
@@ -38,6 +39,7 @@ _FIELDS = (
     *((name, ctypes.c_int32) for name in ("q_units", "k_units", "v_units", "out_units")),  # of 16 bytes in a row
     *((name, ctypes.c_int32) for name in ("decode_queries", "cluster_size", "in_boxes", "box_keys")),
     *((name, ctypes.c_int32) for name in ("section_keys", "v_alignment", "reads_keys_once")),
+    ("least_share", ctypes.c_float),  # of the GPU, that decoding keeps beside a prefill
 )
 
 
@@ -46,14 +48,14 @@ def _structure(name: str, fields: Fields) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-def with_policies(name: str, fields: Fields, hook: Hook | None) -> Any:
+def with_policies(name: str, fields: Fields, *hooks: Hook) -> Any:
     """A kernel's own parameters, and then those of the policies."""
     shared = (*sequences.FIELDS, *visibility.FIELDS, *scores.FIELDS, *weights.FIELDS)
-    return _structure(name, (*fields, *shared, *scores.hook_fields(hook)))
+    return _structure(name, (*fields, *shared, *hook_fields(*hooks)))
 
 
-def forward_params(hook: Hook | None = None) -> Any:
-    return with_policies("ForwardParams", _FIELDS, hook)
+def forward_params(*hooks: Hook) -> Any:
+    return with_policies("ForwardParams", _FIELDS, *hooks)
 
 
 def fill_shared(params: Any, problem: Problem, out: Spec, lse: Spec | None, packing: int) -> None:

@@ -29,7 +29,10 @@ class QuantizeParams(ctypes.Structure):
         ("packing", Packing),
         ("softmax_scale", ctypes.c_float),
         *((name, ctypes.c_uint32) for name in ("heads", "q_streams", "kv_heads", "query_tiles", "key_tiles")),
-        *((name, ctypes.c_uint32) for name in ("sample_blocks", "kv_blocks", "repair_splits", "centres_keys")),
+        *(
+            (name, ctypes.c_uint32)
+            for name in ("sample_blocks", "kv_blocks", "repair_splits", "centres_keys", "centres_values")
+        ),
     )
 
 
@@ -76,7 +79,7 @@ def plan_quantize(problem: Problem, packing: int, lse: Spec | None, builder: Pla
     params.heads, params.q_streams, params.kv_heads = inputs.heads, inputs.heads // packing, kv_heads
     params.query_tiles = count_tiles(inputs.queries * packing, sequences.ragged_count)
     params.key_tiles, params.packing = count_tiles(inputs.keys, sequences.ragged_count), Packing.of(packing)
-    params.softmax_scale, params.centres_keys = problem.scores.scale, not problem.scores.transforms
+    params.softmax_scale, (params.centres_keys, params.centres_values) = problem.scores.scale, problem.centred
 
     q = builder.scratch((batch, inputs.heads, inputs.queries, dim), FP8).transpose(1, 2)
     k = builder.scratch((batch, kv_heads, inputs.keys, dim), FP8).transpose(1, 2)

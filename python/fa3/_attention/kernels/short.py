@@ -51,7 +51,7 @@ class ShortVariant:
 
     @functools.cached_property
     def program(self) -> Program:
-        hook, name = self.features.score_mod, "backward" if self.backward else "forward"
+        hooks, name = self.features.hooks, "backward" if self.backward else "forward"
         kind, dims = DTYPE_NAMES[self.dtype] + self.features.names, name_dims(self.head_dim, self.value_dim)
         options: dict[str, Any] = {
             "element": CPP_TYPES[self.dtype],
@@ -62,14 +62,14 @@ class ShortVariant:
             f"the {kind} {name} pass of short sequences for head dim {dims}",
             f"hopper/short/{name}.cuh",
             f"short_{name}",
-            (backward_params if self.backward else forward_params)(hook),
+            (backward_params if self.backward else forward_params)(*hooks),
             options
             | self.features.options(forward=False)
             | {"score_slope": "UserScoreSlope" if self.slope else "void"},
             threads=32 * WARPS,
             shared_bytes=self.shared_bytes,
             min_blocks=self.resident_blocks,
-            definitions=[each.source for each in (hook, self.slope) if each],
+            definitions=[each.source for each in (*hooks, self.slope) if each],
         )
 
 
@@ -78,7 +78,7 @@ choose_short_variant = functools.lru_cache(maxsize=512)(ShortVariant)
 
 def _fits(problem: Problem) -> bool:
     inputs, sequences = problem.inputs, problem.sequences
-    if sequences.paged or inputs.dtype == FP8 or problem.weights.quantizes:
+    if sequences.paged or inputs.dtype == FP8 or problem.weights.needs_forward_kernel:
         return False
     if max(inputs.head_dim, inputs.value_dim) > _WIDEST_HEAD or inputs.queries * inputs.group > MOST_PACKED_ROWS:
         return False

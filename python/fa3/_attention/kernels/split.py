@@ -16,6 +16,8 @@ from .params import WorkspaceLayout, forward_params
 SLOTS_PER_WORKER = 2
 # What a tile and a split cost besides their keys, in the time that a tile takes for one key.
 TILE_COST, SPLIT_COST = 192, 512
+# Of a batch-invariant prefill. Short parts fill the GPU with a single request, and long ones cost a full GPU less.
+FIXED_PART_COST, SHORTEST_FIXED_PART, MOST_FIXED_PARTS = 640, 640, 16
 
 
 def choose_parts(tiles: int, queries: int, keys: int, window: tuple[int, int], workers: int) -> int:
@@ -25,22 +27,30 @@ def choose_parts(tiles: int, queries: int, keys: int, window: tuple[int, int], w
 
     def time(parts: int) -> float:
         longest, waves = round_up(ceil_div(most_keys, parts), 64), ceil_div(tiles * parts, workers)
-        return max(longest + TILE_COST, waves * (mean_keys / parts + TILE_COST)) + SPLIT_COST * (parts > 1)
+        merge = SPLIT_COST * max(tiles * parts / workers, 1) * (parts > 1)
+        return max(longest + TILE_COST, waves * (mean_keys / parts + TILE_COST)) + merge
 
     return min(range(1, min(SLOTS_PER_WORKER * workers // tiles, most_keys // TILE_COST) + 1), key=time, default=1)
 
 
 @functools.cache
-def combine_program(out_dtype: torch.dtype, few_rows: bool) -> Program:
-    title, options = f"the merge of {'few' if few_rows else 'many'} split rows", {"output": CPP_TYPES[out_dtype]}
+def combine_program(out_dtype: torch.dtype, few_rows: bool, in_order: bool) -> Program:
+    title = f"the merge of {'few' if few_rows else 'many'} split rows{' in order' * in_order}"
+    options: dict[str, Any] = {"output": CPP_TYPES[out_dtype], "in_order": in_order}
     threads = 128 if few_rows else 512
     return make_program(title, "hopper/split/combine.cuh", "combine", forward_params(), options, threads=threads)
 
 
 def plan_merge(
-    params: Any, builder: PlanBuilder, out_dtype: torch.dtype, slots: int, rows: int, value_dim: int
+    params: Any,
+    builder: PlanBuilder,
+    out_dtype: torch.dtype,
+    slots: int,
+    rows: int,
+    value_dim: int,
+    in_order: bool = False,
 ) -> Launch:
     """Gives the parts a workspace, and returns the launch that merges them."""
     params.workspace = WorkspaceLayout(None, slots, rows, value_dim // 4)
     params.workspace.data = builder.scratch((params.workspace.bytes,)).address
-    return Launch(combine_program(out_dtype, rows <= 16), slots)
+    return Launch(combine_program(out_dtype, rows <= 16, in_order), slots)

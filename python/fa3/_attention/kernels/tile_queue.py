@@ -9,19 +9,22 @@ from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
 from ..policies.sequences import Sequences
 from .params import forward_params
-from .split import SPLIT_COST, TILE_COST
+from .split import FIXED_PART_COST, SHORTEST_FIXED_PART, SPLIT_COST, TILE_COST
 
 _CLEARING_BLOCKS = 63  # for the tokens of a ragged batch that are in no sequence
 _ENTRY_BYTES = 16  # of the queue's counters, and of each sequence in it
 
 
 @functools.cache
-def queue_program(ragged: bool, paged: bool) -> Program:
+def queue_program(ragged: bool, paged: bool, invariant: bool) -> Program:
     costs = {"tile_rows": TILE_ROWS, "tile_cost": TILE_COST, "split_cost": SPLIT_COST}
-    title, options = f"the{' ragged' * ragged}{' paged' * paged} tile planner", {"ragged": ragged, "paged": paged}
+    costs |= {"fixed_part_cost": FIXED_PART_COST, "shortest_fixed_part": SHORTEST_FIXED_PART}
+    options = {"ragged": ragged, "paged": paged, "invariant": invariant}
+    title = f"the{''.join(f' {name}' for name, value in options.items() if value)} tile planner"
     return make_program(title, "hopper/schedule/plan.cuh", "plan", forward_params(), options | costs, threads=256)
 
 
 def plan_queue(params: Any, builder: PlanBuilder, sequences: Sequences) -> Launch:
     params.queue = builder.scratch((1 + sequences.count * sequences.listed, _ENTRY_BYTES)).address
-    return Launch(queue_program(sequences.ragged, sequences.paged), 1 + _CLEARING_BLOCKS * sequences.ragged)
+    program = queue_program(sequences.ragged, sequences.paged, sequences.batch_invariant)
+    return Launch(program, 1 + _CLEARING_BLOCKS * sequences.ragged)

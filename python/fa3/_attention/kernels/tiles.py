@@ -67,6 +67,8 @@ class Needs(NamedTuple):
     masked: bool = False
     packed: bool = False
     heavy_hook: bool = False
+    deep_ring: bool = False  # few rows wait for memory, and a stage stays taken while it is widened
+    dropout: bool = False
 
 
 _NO_NEEDS = Needs()
@@ -75,8 +77,12 @@ _NO_NEEDS = Needs()
 def choose_tiling(element_bytes: int, head_dim: int, value_dim: int, needs: Needs = _NO_NEEDS) -> Tiling:
     entry = next(key for key in _TABLE if key[0] == element_bytes and head_dim <= key[1] and value_dim <= key[2])
     tiling = (_TABLE | _SMALL_BLOCKS if needs.small_blocks or needs.masked else _TABLE)[entry]
+    if needs.deep_ring and entry == (2, 128, 128) and not needs.masked:
+        tiling = replace(tiling, block_keys=96, narrow_keys=32, stages=3)
     if needs.fast_softmax:
         tiling = replace(tiling, emulated_eighths=_FAST_SOFTMAX_EIGHTHS[entry[1]])
+    if needs.dropout:  # each weight is added to its row's sum, and then dropped, in the step that makes it
+        tiling = replace(tiling, deferred_keys=0, mma_sum=False, emulated_eighths=0)
     if needs.masked:  # its bits come in groups of 128 keys, and a tile's first block may be any
         keys = 128 if tiling.block_keys >= 128 else 64
         parks = tiling.park_blocks * tiling.block_keys // keys

@@ -15,6 +15,7 @@ from ..._jit.program import Program, make_program
 from ..problem import Problem
 
 _BLOCK_TOKENS = 16
+_MARGIN_TOKENS = 400  # over two of the largest blocks of keys
 # The rows that must see a key for its copy to pay. Above head dim 128 there are no warps to spare for the alternative.
 _FEWEST_ROWS, _FEWEST_WIDE_ROWS = 3000, 400
 _MOST_OUTPUTS = 4  # the copy has room for full rows of the page table, and may be so many times as large as the output
@@ -29,16 +30,20 @@ class UnpageParams(ctypes.Structure):
         *((name, Side) for name in ("k", "v")),
         *((name, Lengths) for name in ("q_lengths", "k_lengths")),
         ("pages", Pages),
-        ("new_table", ctypes.c_void_p),
         *((name, ctypes.c_uint32) for name in ("heads", "request_blocks")),
-        *((name, ctypes.c_int32) for name in ("decode_queries", "window_left")),
+        *((name, ctypes.c_int32) for name in ("decode_queries", "window_left", "capacity")),
     )
 
 
 @functools.cache
 def unpage_program(storage: torch.dtype, dtype: torch.dtype) -> Program:
     title = f"the copy of {STORAGE_NAMES[storage]} pages to {STORAGE_NAMES[dtype]} rows"
-    options: dict[str, Any] = {"storage": CPP_TYPES[storage], "element": CPP_TYPES[dtype], "tokens": _BLOCK_TOKENS}
+    options: dict[str, Any] = {
+        "storage": CPP_TYPES[storage],
+        "element": CPP_TYPES[dtype],
+        "tokens": _BLOCK_TOKENS,
+        "margin": _MARGIN_TOKENS,
+    }
     return make_program(title, "csrc/cutlass_kernels/unpage.cuh", "unpage", UnpageParams, options, threads=256)
 
 
@@ -59,10 +64,9 @@ def plan_unpage(problem: Problem, dtype: torch.dtype, decode_queries: int, build
     """The cache is readable. Returns the same problem over the copy."""
     inputs, sequences, params = problem.inputs, problem.sequences, UnpageParams()
     k, v = (builder.scratch((sequences.count, inputs.keys, *cache.shape[2:]), dtype) for cache in (inputs.k, inputs.v))
-    table = builder.scratch((sequences.count, 1), torch.int32)
     sequences.fill(params, inputs)
     params.k, params.v = (Side(Rows.of(old), Rows.of(new), new.shape[3]) for old, new in ((inputs.k, k), (inputs.v, v)))
-    params.new_table, params.heads, params.decode_queries = table.address, inputs.kv_heads, decode_queries
+    params.heads, params.decode_queries, params.capacity = inputs.kv_heads, decode_queries, inputs.keys
     params.request_blocks, params.window_left = ceil_div(inputs.keys, _BLOCK_TOKENS), problem.visibility.window[0]
     builder.launch(params, Launch(unpage_program(inputs.k.dtype, dtype), sequences.count * params.request_blocks))
-    return problem._replace(inputs=inputs._replace(k=k, v=v), sequences=sequences._replace(page_table=table))
+    return problem._replace(inputs=inputs._replace(k=k, v=v))

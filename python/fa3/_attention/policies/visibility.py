@@ -11,7 +11,11 @@ from ..._base.checks import check_flag, check_same_device, is_integer
 from ..._base.plan import PlanBuilder
 from ..._base.sizes import MAX_LENGTH
 from ..._base.spec import Spec
-from ..._operations.pack_mask import MaskBits, check_boolean_mask, plan_packing, unpack_block, without_repeats
+from ..._hooks.bound import BoundHook
+from ..._hooks.cpp import Hook
+from ..._hooks.masks import PREFIX, bind_mask, reads, write_mask
+from ..._operations.mask_summary import PARTIAL, VISIBLE, MaskBits, plan_summary, states_of, summary_shape
+from ..._operations.pack_mask import check_boolean_mask, plan_packing, unpack_block, without_repeats
 from ..cpu.blocks import Block, blocks, indices
 from ..inputs import Inputs
 from .sequences import Sequences
@@ -26,6 +30,7 @@ class VisibilitySwitches:
     causal: bool = False
     windowed: bool = False  # which covers causal
     masked: bool = False
+    mask_mod: Hook | None = None
 
 
 class Visibility(NamedTuple):
@@ -33,6 +38,12 @@ class Visibility(NamedTuple):
     mask: Spec | None = None  # its bits if it has cells, and otherwise the boolean (batch, heads, seq_q, seq_k) tensor
     mask_cells: Spec | None = None
     mask_extent: tuple[int, ...] = (1, 1)  # the queries and the keys that it covers; 1 is all
+    function: BoundHook | None = None  # in place of `mask`
+    cells_shape: tuple[int, ...] = ()  # of the function's summary, if that is still to be made
+
+    @property
+    def masked(self) -> bool:
+        return self.mask is not None or self.function is not None
 
     @property
     def causal(self) -> bool:
@@ -44,7 +55,8 @@ class Visibility(NamedTuple):
 
     @property
     def differs_by_head(self) -> bool:
-        return self.mask is not None and self.mask.shape[1] > 1
+        known = self.mask or self.mask_cells
+        return self.masked and (known.shape if known else self.cells_shape)[1] > 1
 
     @property
     def hides_everything(self) -> bool:
@@ -60,9 +72,14 @@ class Visibility(NamedTuple):
         return max(keys - queries - self.window[0], 0)
 
     def switches(self) -> dict[str, Any]:
-        return {"causal": self.causal, "windowed": self.windowed, "masked": self.mask is not None}
+        mask_mod = self.function and write_mask(self.function)
+        return {"causal": self.causal, "windowed": self.windowed, "masked": self.masked, "mask_mod": mask_mod}
 
     def prepared(self, builder: PlanBuilder) -> "Visibility":
+        if self.function:
+            function, given = self.function.prepared(), self.mask_cells and builder.contiguous(self.mask_cells)
+            cells = given or plan_summary(function, self.cells_shape, builder, builder.scratch)
+            return self._replace(function=function, mask_cells=cells)
         if self.mask is None:
             return self
         if self.mask_cells is None:
@@ -73,19 +90,25 @@ class Visibility(NamedTuple):
 
     def fill(self, params: Any) -> None:
         params.window_left, params.window_right = self.window
-        if self.mask and self.mask_cells:
+        if self.mask_cells:
             params.mask = MaskBits.of(self.mask, self.mask_cells)
+        if self.function:
+            self.function.fill(params, PREFIX)
 
     def check_values(self, lengths: dict[str, list[int]]) -> None:
         for (name, found), covered in zip(lengths.items(), self.mask_extent, strict=True):
             for index, length in enumerate(found):
-                if 1 < covered < length:
+                if covered < length and (covered > 1 or (self.function and self.mask_cells)):
                     raise ValueError(f"sequence {index} of {name} has {length} tokens, but mask covers only {covered}")
 
     def key_blocks(
-        self, tensors: tuple[torch.Tensor, ...], batches: slice, rows: slice, queries: int, keys: int
+        self, tensors: tuple[torch.Tensor, ...], batches: slice, rows: slice, sizes: tuple[int, int, int]
     ) -> Iterator[tuple[Block, torch.Tensor]]:
-        """For the CPU: the blocks that these rows visit, and which of their scores are visible."""
+        """For the CPU: the blocks that these rows visit, and which of their scores are visible.
+
+        `sizes` are the heads, the queries and the keys.
+        """
+        heads, queries, keys = sizes
         (left, right), diagonal = self.window, indices(rows, 2) + keys - queries
         for part in blocks(max(int(diagonal[0]) - left, 0), min(int(diagonal[-1]) + right + 1, keys)):
             distance, block = indices(part, 3) - diagonal, Block(batches, rows, part)
@@ -93,7 +116,16 @@ class Visibility(NamedTuple):
             if self.mask:
                 mask = self.mask.bind(tensors)
                 visible = visible & (unpack_block(mask, *block) if self.mask_cells else block.of(mask))
+            if self.function:
+                visible = visible & self._ask(self.function, tensors, block.indices(heads))
             yield block, visible
+
+    def _ask(self, function: BoundHook, tensors: tuple[torch.Tensor, ...], places: list[torch.Tensor]) -> torch.Tensor:
+        visible = function.evaluate(tensors, torch.zeros((), device="cpu"), *places) != 0
+        if self.mask_cells is None:
+            return visible
+        states = states_of(self.mask_cells.bind(tensors), places)
+        return (states == VISIBLE) | ((states == PARTIAL) & visible)
 
 
 def check_window_type(window_size: Any) -> None:
@@ -116,6 +148,8 @@ def check_visibility(call: Any, inputs: Inputs, sequences: Sequences) -> Visibil
         raise ValueError(f"window_size is {tuple(call.window_size)}, but each bound must be at least 0, or -1 for none")
     lengths = (MAX_LENGTH + 1,) * 2 if sequences.listed else (inputs.queries, inputs.keys)
     window = simplest_window(call.window_size, causal, *lengths)
+    if call.mask_mod is not None:
+        return _check_function(call, inputs, sequences, window)
     if call.mask is None:
         return Visibility(window)
     if call.mask_cells is None:
@@ -126,13 +160,31 @@ def check_visibility(call: Any, inputs: Inputs, sequences: Sequences) -> Visibil
     return Visibility(window, call.mask if call.mask_cells else without_repeats(call.mask), call.mask_cells, extent)
 
 
-def _check_mask_shape(shape: tuple[int, ...], heads: int, sequences: Sequences) -> tuple[int, ...]:
+def _check_function(call: Any, inputs: Inputs, sequences: Sequences, window: tuple[int, int]) -> Visibility:
+    function = bind_mask(call.mask_mod, call.listed, inputs.q.device)
+    if call.mask_cells is not None:
+        check_same_device("mask", call.mask_cells.device, inputs.q.device)
+        extent = _check_mask_shape(call.mask_shape, inputs.heads, sequences, broadcasts_tokens=False)
+        return Visibility(window, None, call.mask_cells, extent, function)
+    # Where the lengths have no close bound, nothing is summarised and the function is asked about every key.
+    queries, keys = sequences.longest_queries, sequences.longest_keys
+    if sequences.paged or queries is None or keys is None:
+        return Visibility(window, function=function, cells_shape=summary_shape(1, 1, 0, 0))
+    batch, heads = sequences.count if reads(function, "batch") else 1, inputs.heads if reads(function, "head") else 1
+    shape = summary_shape(batch, heads, min(queries, inputs.queries), min(keys, inputs.keys))
+    return Visibility(window, function=function, cells_shape=shape)
+
+
+def _check_mask_shape(
+    shape: tuple[int, ...], heads: int, sequences: Sequences, broadcasts_tokens: bool = True
+) -> tuple[int, ...]:
     """Where lengths vary, its last two axes only have to cover the longest."""
     wanted = (sequences.count, heads, sequences.longest_queries, sequences.longest_keys)
     sizes = (1,) * (4 - len(shape)) + tuple(shape)
     for axis, (size, needed) in enumerate(zip(sizes, wanted, strict=True)):
         covers = sequences.listed and axis >= 2 and size >= (1 if needed is None else needed)
-        if size not in (1, needed) and not covers:
+        broadcasts = size == 1 and (axis < 2 or broadcasts_tokens)
+        if size != needed and not covers and not broadcasts:
             named = ", ".join("longest" if each is None else str(each) for each in wanted)
             raise ValueError(f"mask has shape {shape}, but must broadcast to (batch, heads, seq_q, seq_k) = ({named})")
     return sizes[2:]

@@ -1,4 +1,7 @@
-"""From scores to the output: the sinks, the precision of the weights, and V's descale. See hopper/softmax.cuh."""
+"""From scores to the output: the sinks, dropout, the precision of the weights, and V's descale.
+
+See hopper/softmax.cuh.
+"""
 
 import ctypes
 from dataclasses import dataclass
@@ -13,15 +16,26 @@ from ..._base.plan import PlanBuilder
 from ..._base.rows import PerHead
 from ..._base.spec import Spec, Tensors, address_of
 from ..inputs import Inputs
+from . import dropout
+from .dropout import Dropout, check_dropout
 from .sequences import Sequences
 
-FIELDS = (("sinks", ctypes.c_void_p), ("v_descale", PerHead), ("v_means", PerHead), ("out_scale", ctypes.c_float))
-RUN_TIME = ("sinks",)  # the decode kernel and the backward pass look at the pointer, if at all
+FIELDS = (
+    ("sinks", ctypes.c_void_p),
+    ("v_descale", PerHead),
+    ("v_means", PerHead),
+    ("out_scale", ctypes.c_float),
+    ("row_maxima", ctypes.c_void_p),
+    *dropout.FIELDS,
+)
+RUN_TIME = ("sinks", "tracks_maxima")  # the decode kernel and the backward pass look at the pointer, if at all
 
 
 @dataclass(frozen=True)
 class WeightSwitches:
     sinks: bool = False
+    dropout: bool = False
+    tracks_maxima: bool = False
 
 
 class Weights(NamedTuple):
@@ -30,10 +44,22 @@ class Weights(NamedTuple):
     quantizes: bool  # 16-bit inputs, to FP8
     fast_softmax: bool
     keeps_fp8: bool  # a paged cache may be multiplied as it is, and need not be widened
+    dropout: Dropout | None
     v_means: Spec | None = None  # which the quantiser took out of V, and the output gets back
+    tracks_maxima: bool = False  # each row's largest score
+    maxima: Spec | None = None  # where those go
+
+    @property
+    def needs_forward_kernel(self) -> bool:
+        """The decode kernel and that for short sequences lack these."""
+        return self.quantizes or self.tracks_maxima or self.dropout is not None
 
     def switches(self) -> dict[str, Any]:
-        return {"sinks": self.sinks is not None}
+        return {
+            "sinks": self.sinks is not None,
+            "dropout": self.dropout is not None,
+            "tracks_maxima": self.tracks_maxima,
+        }
 
     def prepared(self, builder: PlanBuilder) -> "Weights":
         return self._replace(sinks=builder.contiguous(self.sinks, torch.float32)) if self.sinks else self
@@ -41,6 +67,10 @@ class Weights(NamedTuple):
     def fill(self, params: Any) -> None:
         params.sinks, params.out_scale = address_of(self.sinks), self.v_descale.known
         params.v_descale, params.v_means = PerHead.of(self.v_descale.tensor), PerHead.of(self.v_means)
+        params.row_maxima = address_of(self.maxima)
+        if self.dropout:
+            self.dropout.fill(params)
+            params.out_scale *= self.dropout.scale
 
     def with_sinks(self, out: torch.Tensor, lse: torch.Tensor, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
         """For the CPU. Heads come before rows in both."""
@@ -70,4 +100,6 @@ def check_weights(call: Any, inputs: Inputs, sequences: Sequences) -> Weights:
             raise ValueError(f"sinks has shape {sinks.shape}, but must be (heads,) = ({inputs.heads},)")
         check_same_device("sinks", sinks.device, inputs.q.device)
     v_descale = check_descale("v_descale", call.v_descale, inputs.k, sequences.count)
-    return Weights(sinks, v_descale, fp8 and inputs.dtype != FP8, fast_softmax, fp8 and sequences.paged)
+    return Weights(
+        sinks, v_descale, fp8 and inputs.dtype != FP8, fast_softmax, fp8 and sequences.paged, check_dropout(call)
+    )
