@@ -9,22 +9,33 @@ from .._base.checks import check_same_device, check_tensor, is_integer, reads_va
 from .._base.sizes import MAX_LENGTH
 from .._base.torch_private import is_intercepted
 
+_DESCALES = ("q_descale", "k_descale", "v_descale")
 
-def shared_options(
-    qv: Any, softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, descales: tuple[Any, Any, Any]
-) -> dict[str, Any]:
+
+def shared_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, qv: Any = None) -> dict[str, Any]:
     if qv is not None:
         raise NotImplementedError("qv is given, but fa3 has no second query term; only None is accepted")
+    if isinstance(window_size, torch.Tensor):
+        window_size = window_size.tolist()
+    elif isinstance(window_size, (tuple, list)):
+        window_size = [as_length(side) for side in window_size]
     check_window_type(window_size)
     return {
         "softmax_scale": softmax_scale,
         "causal": as_flag(causal),
         "window_size": (max(window_size[0], -1), max(window_size[1], -1)),
-        "softcap": softcap,
-        "q_descale": descales[0],
-        "k_descale": descales[1],
-        "v_descale": descales[2],
+        "softcap": 0.0 if isinstance(softcap, (int, float)) and softcap < 0 else softcap,
     }
+
+
+def descale_options(inputs: tuple[Any, Any, Any], descales: tuple[Any, Any, Any]) -> dict[str, Any]:
+    """Upstream ignores those of 16-bit tensors, and servers pass them whatever the cache's dtype."""
+    given = zip(_DESCALES, inputs, descales, strict=True)
+    return {name: descale for name, x, descale in given if descale is not None and not _is_wide(x)}
+
+
+def _is_wide(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.itemsize > 1
 
 
 def as_flag(value: Any) -> Any:
@@ -70,8 +81,8 @@ def check_range(name: str, values: torch.Tensor, most: torch.Tensor | int) -> No
 def descales_of_parts(options: dict[str, Any], owners: torch.Tensor, batch: int) -> dict[str, Any]:
     """For a batch whose sequences were cut into parts. `owners` has each part's sequence."""
     found = {}
-    for name in ("q_descale", "k_descale", "v_descale"):
-        descale = options[name]
+    for name in _DESCALES:
+        descale = options.get(name)
         if isinstance(descale, torch.Tensor) and descale.numel() > 1:
             if descale.ndim != 2 or len(descale) != batch:
                 raise ValueError(
@@ -90,3 +101,8 @@ def as_dense(results: tuple[torch.Tensor, torch.Tensor], q: torch.Tensor) -> tup
     """The results of dense queries that were run as a ragged batch."""
     out, lse = results
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+
+
+def with_scratch(results: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Upstream returns its scratch memory after the output and the LSE."""
+    return *results, results[1].new_empty(0), results[1].new_empty(0)

@@ -1,27 +1,17 @@
 """Upstream's functions that take no cache."""
 
+import warnings
 from typing import Any
 
 import torch
 
-from .._attention.api import forward, forward_varlen
-from .._base.checks import check_rank, check_same_device, check_tensor, check_writable, is_integer
+from .._base.checks import check_same_device, check_tensor, check_writable, is_integer
 from .._base.descales import Descale
-from .._base.offsets import check_longest, check_offset_pair, check_offset_values
 from .._operations.merge import merge_states
-from ._arguments import (
-    as_dense,
-    as_flag,
-    as_length,
-    check_chunk,
-    check_per_sequence,
-    check_range,
-    checks_values,
-    descales_of_parts,
-    even_offsets,
-    shared_options,
-)
-from ._parts import Side, cut_into_chunks, cut_off_unused
+from ._arguments import as_flag, check_chunk, descale_options, shared_options
+from ._batches import Layout, make_call, run_forward
+
+_OTHER_ORDER = "flash-attn 2 has dropout_p in that place; for its order of arguments use fa3.compat.flash_attn"
 
 
 def flash_attn_func(
@@ -60,28 +50,22 @@ def flash_attn_func(
         >>> q, k, v = torch.randn(3, 2, 256, 4, 64, device="cuda", dtype=torch.bfloat16)
         >>> out = fa3.compat.flash_attn_func(q, k, v, causal=True)
     """
-    options = shared_options(qv, softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale))
-    options["deterministic"] = as_flag(deterministic)
-    if not (chunk := check_chunk(attention_chunk)):
-        return forward(q, k, v, return_lse=bool(return_attn_probs), **options)
-    _check_inputs(q, k, v, ragged=False)
-    if not k.shape[:2] == v.shape[:2] == (len(q), k.shape[1]):
-        raise ValueError(
-            f"k and v have shapes {tuple(k.shape)} and {tuple(v.shape)}, but must have one length, and q's batch"
-        )
-    sides = [Side.of(even_offsets(len(q), x.shape[1], q.device), None) for x in (q, k)]
-    results = _attend_in_parts([x.flatten(0, 1) for x in (q, k, v)], sides, chunk, options)
-    return as_dense(results, q) if return_attn_probs else results[0].unflatten(0, q.shape[:2])
+    if type(softmax_scale) in (float, int) and softmax_scale == 0:
+        warnings.warn(f"softmax_scale is 0, so all keys weigh the same. {_OTHER_ORDER}", stacklevel=2)
+    options = shared_options(softmax_scale, causal, window_size, softcap, qv)
+    options.update(descale_options((q, k, v), (q_descale, k_descale, v_descale)))
+    options.update(deterministic=as_flag(deterministic), return_lse=bool(return_attn_probs))
+    return run_forward(make_call((q, k, v), options, chunk=check_chunk(attention_chunk)), q)
 
 
 def flash_attn_varlen_func(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    cu_seqlens_q: torch.Tensor,
-    cu_seqlens_k: torch.Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_q: torch.Tensor | None,
+    cu_seqlens_k: torch.Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
     seqused_q: torch.Tensor | None = None,
     seqused_k: torch.Tensor | None = None,
     softmax_scale: float | None = None,
@@ -103,7 +87,7 @@ def flash_attn_varlen_func(
 
     Args:
         q, k, v: `(tokens, heads, dim)`.
-        cu_seqlens_q, cu_seqlens_k: int32 `(batch + 1,)` offsets.
+        cu_seqlens_q, cu_seqlens_k: int32 `(batch + 1,)` offsets; or None for `(batch, seq, heads, dim)` tensors.
         max_seqlen_q, max_seqlen_k: bounds on the lengths.
         seqused_q, seqused_k: int32 `(batch,)`. Only so many tokens at the start of each sequence take part.
 
@@ -117,50 +101,13 @@ def flash_attn_varlen_func(
         >>> offsets = torch.tensor([0, 20, 300], device="cuda", dtype=torch.int32)
         >>> out = fa3.compat.flash_attn_varlen_func(q, k, v, offsets, offsets, 280, 280, causal=True)
     """
-    options = shared_options(qv, softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale))
-    options["deterministic"] = as_flag(deterministic)
-    offsets, used, chunk = (cu_seqlens_q, cu_seqlens_k), (seqused_q, seqused_k), check_chunk(attention_chunk)
-    longest = {"max_seqlen_q": as_length(max_seqlen_q), "max_seqlen_k": as_length(max_seqlen_k)}
-    if not chunk and seqused_q is None and seqused_k is None:
-        options.update(longest, return_lse=bool(return_attn_probs))
-        return forward_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-    _check_inputs(q, k, v, ragged=True)
-    check_offset_pair(q, *offsets)
-    for side, tokens, side_offsets, side_used in zip("qk", (q, k), offsets, used, strict=True):
-        if not torch.compiler.is_compiling():  # which may not know it
-            check_longest(f"max_seqlen_{side}", longest[f"max_seqlen_{side}"])
-        _check_side(side, tokens, side_offsets, side_used)
-        if side_used is None:  # or the bound need not hold for what is left over
-            options[f"max_seqlen_{side}"] = None if chunk and side == "q" else longest[f"max_seqlen_{side}"]
-    results = _attend_in_parts(
-        [q, k, v], [Side.of(cu_seqlens_q, seqused_q), Side.of(cu_seqlens_k, seqused_k)], chunk, options
-    )
-    return results if return_attn_probs else results[0]
-
-
-def _check_inputs(*inputs: Any, ragged: bool) -> None:
-    for name, tensor in zip("qkv", inputs, strict=True):
-        check_tensor(name, tensor, differentiable=True)
-        check_rank(name, tensor.shape, ragged)
-
-
-def _check_side(side: str, tokens: torch.Tensor, offsets: torch.Tensor, used: Any) -> None:
-    if checks_values(offsets):
-        check_offset_values(f"cu_seqlens_{side}", offsets.tolist(), side, len(tokens))
-    if used is not None:
-        check_per_sequence(f"seqused_{side}", used, len(offsets) - 1, offsets.device)
-        if checks_values(offsets):
-            check_range(f"seqused_{side}", used, offsets.diff())
-
-
-def _attend_in_parts(
-    inputs: list[torch.Tensor], sides: list[Side], chunk: int, options: dict[str, Any]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    (q, k, v), (queries, keys) = inputs, sides
-    batch = len(queries.used)
-    parts = cut_into_chunks(queries, keys, chunk, len(k)) if chunk and batch else cut_off_unused(queries, keys)
-    options = {**options, **descales_of_parts(options, parts.owners, batch)}
-    return forward_varlen(q, k, v, parts.q_offsets, parts.k_offsets, return_lse=True, **options)
+    if isinstance(seqused_q, float):
+        raise TypeError(f"seqused_q must be a torch.Tensor, got {seqused_q}. {_OTHER_ORDER}")
+    options = shared_options(softmax_scale, causal, window_size, softcap, qv)
+    options.update(descale_options((q, k, v), (q_descale, k_descale, v_descale)))
+    options.update(deterministic=as_flag(deterministic), return_lse=bool(return_attn_probs))
+    layouts = Layout(cu_seqlens_q, max_seqlen_q, seqused_q), Layout(cu_seqlens_k, max_seqlen_k, seqused_k)
+    return run_forward(make_call((q, k, v), options, *layouts, check_chunk(attention_chunk)), q)
 
 
 def flash_attn_qkvpacked_func(

@@ -20,6 +20,11 @@ class Side(NamedTuple):
         lengths = offsets.diff()
         return cls(offsets, (lengths if used is None else lengths.minimum(used)).clamp(min=0))
 
+    def skipping(self, leftpad: torch.Tensor) -> "Side":
+        """What is skipped becomes the unused end of the sequence before."""
+        skipped = leftpad.clamp(min=0).minimum(self.used)
+        return Side(self.offsets + torch.nn.functional.pad(skipped, (0, 1)), self.used - skipped)
+
 
 class Parts(NamedTuple):
     q_offsets: torch.Tensor

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .._base.sizes import ceil_div
+from ._parts import Side
 
 
 class Cache(NamedTuple):
@@ -19,6 +20,10 @@ class Cache(NamedTuple):
     @property
     def capacity(self) -> int:
         return self.table.shape[1] * self.k.shape[1]
+
+    @property
+    def has_slots(self) -> bool:
+        return self.table.numel() > 0 and len(self.k) > 0
 
 
 def _steps(cache: torch.Tensor, size: int) -> tuple[int, int, int]:
@@ -46,6 +51,16 @@ def _repage(cache: Cache, starts: torch.Tensor, lengths: torch.Tensor, span: int
 def skip_padding(cache: Cache, padding: torch.Tensor) -> Cache:
     """A mask would not do: NaN in the padding would reach the output."""
     return _repage(cache, padding, cache.lengths - padding, cache.capacity, 1)
+
+
+def split_off_unused(
+    cache: Cache, q_offsets: torch.Tensor, used: torch.Tensor
+) -> tuple[Cache, torch.Tensor, torch.Tensor]:
+    """Makes a request with no keys of each request's unused queries. Returns what `split_into_chunks` does."""
+    owners, ends = torch.arange(2 * len(used), device=used.device) // 2, q_offsets[:-1] + Side.of(q_offsets, used).used
+    offsets = torch.cat([q_offsets[:1], torch.stack([ends, q_offsets[1:]], 1).flatten()])
+    lengths = torch.nn.functional.pad(cache.lengths[:, None], (0, 1)).flatten()
+    return Cache(cache.k, cache.v, cache.table[owners], lengths), offsets, owners
 
 
 def split_into_chunks(

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from .._base.checks import reads_values
+from .._base.offsets import check_offset_tensor, check_offset_values
 
 
 def check_group(group: Any) -> Any:
@@ -27,6 +28,13 @@ def check_ranks_agree(group: Any, like: torch.Tensor, **facts: Any) -> None:
         for name, value in theirs.items():
             if value != found[0][name]:
                 raise ValueError(f"{name} is {value} on rank {rank}, but must be rank 0's {found[0][name]}")
+
+
+def check_documents(offsets: Any, q: torch.Tensor, length: int) -> None:
+    """`length` is the whole sequence's."""
+    check_offset_tensor("cu_seqlens", offsets, q[0] if len(q) else q, "q")
+    if reads_values(offsets):
+        check_offset_values("cu_seqlens", offsets.tolist(), "the whole sequence", length)
 
 
 def _sendable(tensor: torch.Tensor, group: Any) -> torch.Tensor:
@@ -53,6 +61,14 @@ def pass_on(tensors: list[torch.Tensor], group: Any) -> Callable[[], list[torch.
         return [arrived.to(tensor.device) for arrived, tensor in zip(received, tensors, strict=True)]
 
     return wait
+
+
+def exchange(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    """Sends `tensor[r]` to rank r, and returns what each rank sent to this one."""
+    sent = _sendable(tensor, group)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    return received.to(tensor.device)
 
 
 def gather(tensor: torch.Tensor, group: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Makes other libraries run fa3's kernels. Importing this changes nothing in them."""
 
-from . import torch, transformers
+from . import diffusers, torch, transformers
+from ._flex import flex_attention
 
-__all__ = ["torch", "transformers"]
+__all__ = ["diffusers", "flex_attention", "torch", "transformers"]

@@ -11,6 +11,7 @@ import torch
 
 from .._attention.call import NO_WINDOW, Call
 from .._attention.gradients import BACKWARD
+from .._attention.policies.dropout import with_dropout
 from .._attention.run import FORWARD
 from .._base.checks import is_hopper
 from .._base.dtypes import SIXTEEN_BITS
@@ -34,6 +35,9 @@ def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **
 
     The others go on to the operators below, so that autograd and compiled graphs are as they are without fa3. The
     dispatcher's call into Python uses up what fa3 saves on the host, so a known call goes straight to its plan.
+
+    Calls with dropout are taken here with their gradients, or not at all. Below, one pass might run on fa3 and the
+    other on PyTorch, which draws other bits.
     """
     has_mask = bool(rest) and rest[0] is not None
     if not type(q) is type(k) is type(v) is torch.Tensor or (has_mask and type(rest[0]) is not torch.Tensor):
@@ -50,6 +54,8 @@ def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **
     if (call := _sdpa_call(q, k, v, *rest, **options)) is None:
         return None
     try:
+        if call.dropout_p:
+            return FORWARD.execute(with_dropout(call, call.dropout_p))[0]
         out = FORWARD.execute(call, True)[0]
     except (TypeError, ValueError):  # PyTorch broadcasts more, and has its own words for what is wrong
         return None
@@ -68,15 +74,15 @@ def _sdpa_call(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call | None:
-    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled() and not dropout:
         return None
-    if not q.ndim == k.ndim == v.ndim == 4 or not _accepts(q, v, dropout):
+    if not q.ndim == k.ndim == v.ndim == 4 or not _accepts(q, v, 0):
         return None
     if (q.shape[1] != k.shape[1] and not enable_gqa) or (causal and q.shape[2] != k.shape[2]):
         return None
     if mask is not None and (causal or mask.dtype != torch.bool):
         return None
-    return Call(q, k, v, causal, scale, mask=mask, heads_first=True, keeps_strides=True)
+    return Call(q, k, v, causal, scale, mask=mask, dropout_p=dropout, heads_first=True, keeps_strides=True)
 
 
 def _gradients(call: Call, dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Tensors:
@@ -114,7 +120,7 @@ def _flash_backward(dout: torch.Tensor, *rest: Any, **options: Any) -> Tensors |
     return _gradients(call, dout, out, lse) if _accepts(q, v, dropout, *options.values()) else None
 
 
-def _cudnn_call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float | None) -> Call:
+def top_left_call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float | None) -> Call:
     """From `(batch, heads, seq, dim)` and a causal mask that aligns to the top left."""
     surplus = q.shape[2] - k.shape[2] if causal else 0
     if surplus < 0:  # no query sees the last keys
@@ -137,7 +143,7 @@ def _cudnn_forward(
 ) -> tuple[Any, ...] | None:
     if not _accepts(q, v, dropout, bias, debug, *options.values()):
         return None
-    out, lse = FORWARD.execute(_cudnn_call(q, k, v, causal, scale), True)
+    out, lse = FORWARD.execute(top_left_call(q, k, v, causal, scale), True)
     seeds = (q.new_empty((), dtype=torch.long) for _ in range(2))
     return out, lse.unsqueeze(3), None, None, q.shape[2], k.shape[2], *seeds, None
 
@@ -154,7 +160,7 @@ def _cudnn_backward(dout: torch.Tensor, *rest: Any, scale: float | None = None, 
     q, k, v, out, lse, _, _, bias, *_, dropout, causal = rest
     if not _accepts(q, v, dropout, bias, *options.values()):
         return None
-    found = _gradients(_cudnn_call(q, k, v, causal, scale), dout, out, lse.reshape(q.shape[:3]))
+    found = _gradients(top_left_call(q, k, v, causal, scale), dout, out, lse.reshape(q.shape[:3]))
     return tuple(map(_for_all_tokens, found, (q, k, v)))
 
 

@@ -1,0 +1,1 @@
+"""fa3 inside diffusers. Only `activate` and `deactivate` import this package."""
