@@ -7,7 +7,7 @@ import torch
 
 import fa3
 from combinations import random_call
-from support import FEATURES, FP8, error, make_ragged, ragged_reference, reference
+from support import FEATURES, FP8, error, for_fa3, make_inputs, make_ragged, ragged_reference, reference
 
 SEEDS = [seed for seed in range(100, 140) if random_call(seed, "cpu")[0][0].dtype != FP8]
 
@@ -35,6 +35,7 @@ def call_of(offsets, options):
 def check_gradients(q, k, v, *offsets, through_lse=False, tolerance=None, packed=False, **options):
     """The error may be twice that of plain PyTorch in the same dtype."""
     features = {name: value for name, value in options.items() if name in FEATURES}
+    options = for_fa3(options)
     if packed:
         options["mask"] = fa3.pack_mask(options["mask"])
     dout = torch.randn(*q.shape[:-1], v.shape[-1]).to(q)
@@ -81,5 +82,16 @@ if __name__ == "__main__":
         run_backward(
             arguments, options | {"fp8": False, "deterministic": seed % 4 == 0, "precise_gradients": seed % 3 == 0}
         )
+    for seed in range(200, 206):
+        arguments, options = random_call(seed, "cuda")
+        if arguments[0].dtype != FP8:
+            run_backward(arguments, options | {"fp8": False, "dropout_p": 0.25})
+    for dim in (64, 128, 256):
+        inputs, document = make_inputs("cuda", queries=333, keys=700, dim=dim), torch.arange(333).cuda() // 150
+        wild = fa3.pack_blocks(
+            torch.tensor([-9, 2**31 - 1, 2]).expand(1, 1, 6, 3).cuda(), (333, 700), block_size=(64, 64)
+        )
+        for mask in (lambda b, h, q, k, document=document: document[q] == document[k], wild):
+            run_backward(inputs, {"mask": mask})
     run_bad_offsets("cuda")
     torch.cuda.synchronize()

@@ -18,6 +18,7 @@ from support import (
     TOLERANCE,
     compare,
     draw,
+    for_fa3,
     offsets_of,
     poisoned_like,
     ragged_reference,
@@ -96,7 +97,7 @@ class Batch:
         inputs = [self._descaled(tensor, options.get(f"{name}_descale"), lengths) for name, tensor, lengths in sides]
         features = {name: value for name, value in options.items() if name in FEATURES}
         wanted = ragged_reference(*inputs, self.offsets, offsets_of(self.keys, "cpu"), **features)
-        out, lse = self.run(**options)
+        out, lse = self.run(**for_fa3(options))
         if options.get("fp8"):
             compare((out, lse), wanted, TOLERANCE[FP8], FP8_LSE_SLACK, options.get("softcap"))
         else:  # FP8 is widened exactly, so only the output's type matters
@@ -147,7 +148,7 @@ def run_bad_values(device, **options):
             for offsets in ([0, 1, 201, 203, 204], [204, 0, 204, 0, 204], [-7, 1, 2**31 - 1, 3, 900]):
                 batch.table = wild[torch.randint(6, batch.table.shape)].to(device)
                 batch.lengths, batch.offsets = (torch.tensor(each).int().to(device) for each in (lengths, offsets))
-                for longest in (None, 1):
+                for longest in (None, 1, 8):
                     batch.run(causal=True, max_seqlen_q=longest, **options)
 
 
@@ -158,6 +159,9 @@ if __name__ == "__main__":
     for page_size in (1, 3, 16, 129, 4096):
         for queries in (1, 40):
             Batch("cuda", queries, [page_size + 1], page_size=page_size).run()
+    for keys in ([700, 0, 33], [40] * 80):  # crews of two warps
+        Batch("cuda", 7, keys, storage=FP8).run(causal=True)
+    Batch("cuda", 40, [2000] * 70).run(causal=True, batch_invariant=True)  # parts that are folded
     run_bad_values("cuda")
     run_bad_values("cuda", batch_invariant=True)
     for page_size in (3, 16):

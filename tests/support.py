@@ -23,7 +23,7 @@ QUANTIZED_TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
 _LSE_SLACK = (1e-4, 1e-5)  # absolute and relative
 # An FP8 row may be summed from rounded weights, each up to 1/16 off; its scores are summed in 14 bits.
 FP8_LSE_SLACK = (0.1, 1e-3)
-FEATURES = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "mask", "score_mod")
+FEATURES = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "mask", "score_mod", "weight_factors")
 
 all_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16, FP8], ids=["bf16", "fp16", "fp8"])
 both_widths = pytest.mark.parametrize("dtype", [BF16, FP8], ids=["bf16", "fp8"])
@@ -34,10 +34,10 @@ all_head_dims = pytest.mark.parametrize("dim", [64, 128, 256])
 both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 
 
-def reference(q, k, v, causal=False, softmax_scale=None, *, first_batch=0, dtype=torch.float64, **features):
-    """The output and the LSE, by the definition."""
-    q, k, v = (tensor.to(dtype).transpose(1, 2) for tensor in (q, k, v))
-    k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], dim=1) for tensor in (k, v))
+def scores_of(q, k, causal=False, softmax_scale=None, *, first_batch=0, dtype=torch.float64, **features):
+    """As (batch, head, query, key). Hidden ones are minus infinity."""
+    q, k = (tensor.to(dtype).transpose(1, 2) for tensor in (q, k))
+    k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
     scores = q @ k.mT * (q.shape[3] ** -0.5 if softmax_scale is None else softmax_scale)
     batch, head, query, key = (
         torch.arange(size, device=q.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(scores.shape)
@@ -51,12 +51,22 @@ def reference(q, k, v, causal=False, softmax_scale=None, *, first_batch=0, dtype
     scores = scores.masked_fill(hidden, -math.inf)
     if (mask := features.get("mask")) is not None:
         scores = scores.masked_fill(~mask, -math.inf)
+    return scores
+
+
+def reference(q, k, v, causal=False, softmax_scale=None, *, first_batch=0, dtype=torch.float64, **features):
+    """The output and the LSE, by the definition."""
+    scores = scores_of(q, k, causal, softmax_scale, first_batch=first_batch, dtype=dtype, **features)
+    v = v.to(dtype).transpose(1, 2).repeat_interleave(q.shape[2] // v.shape[2], dim=1)
     if (sinks := features.get("sinks")) is not None:
-        scores = torch.cat([scores, sinks.to(dtype)[head].expand(*scores.shape[:3], 1)], dim=3)
+        scores = torch.cat([scores, sinks.to(dtype)[:, None, None].expand(*scores.shape[:3], 1)], dim=3)
     empty = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)  # which keeps NaN out of the gradients
     weights, lse = scores.softmax(-1).masked_fill(empty, 0), scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
-    return (weights[..., : k.shape[2]] @ v).transpose(1, 2), lse
+    weights = weights[..., : k.shape[1]]
+    if (factors := features.get("weight_factors")) is not None:  # dropout's, for the whole batch
+        weights = weights * factors[first_batch:][: len(q), :, : q.shape[1], : k.shape[1]].to(dtype)
+    return (weights @ v).transpose(1, 2), lse
 
 
 def ragged_reference(q, k, v, cu_seqlens_q, cu_seqlens_k, mask=None, **features):
@@ -141,10 +151,17 @@ def compare(got, wanted, tolerance, lse_slack=_LSE_SLACK, softcap=None):
         torch.testing.assert_close(lse.double(), want_lse, atol=lse_slack[0], rtol=lse_slack[1] + tanh_error)
 
 
+def for_fa3(options):
+    """The reference alone takes `weight_factors`. `given_mask` is the `mask` in another form."""
+    own = {name: value for name, value in options.items() if name not in ("weight_factors", "given_mask")}
+    return own | {"mask": options["given_mask"]} if "given_mask" in options else own
+
+
 def check(q, k, v, *offsets, tolerance=None, **options):
     """Runs forward or forward_varlen into a poisoned output, and compares it and the LSE with the reference."""
     options.setdefault("out", poisoned_like(q, v.shape[-1]))
     features = {name: value for name, value in options.items() if name in FEATURES}
+    options = for_fa3(options)
     want, want_lse = (ragged_reference if offsets else reference)(q, k, v, *offsets, **features)
     out, lse = (fa3.forward_varlen if offsets else fa3.forward)(q, k, v, *offsets, return_lse=True, **options)
     quantized = options.get("fp8") and q.dtype != FP8

@@ -170,6 +170,53 @@ def test_one_graph_under_torch_compile(device):
 
 
 @pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"window_size": torch.tensor([20, 5])}, {"window_size": (20, 5)}),
+        ({"window_size": (torch.tensor(20), torch.tensor([-7]))}, {"window_size": (20, -1)}),
+        ({"softcap": -1.0, "num_splits": -1}, {}),
+        ({name: torch.full((1, 2), 3.0) for name in ("q_descale", "k_descale", "v_descale")}, {}),
+    ],
+)
+@pytest.mark.parametrize("function", [compat.flash_attn_func, compat.flash_attn_with_kvcache])
+def test_arguments_that_upstream_takes(device, function, given, meant):
+    inputs = make_inputs(device)
+    assert torch.equal(function(*inputs, **given), function(*inputs, **meant))
+
+
+@pytest.mark.parametrize("ragged", ["neither", "q", "k"])
+def test_padded_tensors_with_used_lengths(device, ragged):
+    q, k, v = make_inputs(device, batch=3, queries=40, keys=90, heads=4, kv_heads=2)
+    q_used, k_used, offsets = [40, 0, 17], [3, 90, 50], [offsets_of([length] * 3, device) for length in (40, 90)]
+    flat = [x.flatten(0, 1) for x in (q, k, v)]
+    want = used_reference(*flat, *offsets, q_used, k_used, 0, causal=True)
+    inputs = [flat[0] if ragged == "q" else q, *(flat[1:] if ragged == "k" else (k, v))]
+    given = [each if ragged == side else None for side, each in zip("qk", offsets, strict=True)]
+    used = [torch.tensor(x, dtype=torch.int32, device=device) for x in (q_used, k_used)]
+    out, lse = compat.flash_attn_varlen_func(*inputs, *given, 40, 90, *used, causal=True, return_attn_probs=True)
+    assert out.shape == inputs[0].shape and lse.shape == ((4, 120) if ragged == "q" else (3, 4, 40))
+    compare((out.flatten(0, -3), lse.movedim(-2, 0).flatten(1)), want, TOLERANCE[BF16])
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"), [(compat.flash_attn_func, FP8), (compat.flash_attn_with_kvcache, BF16)], ids=["fp8", "cache"]
+)
+def test_a_call_with_no_gradients_raises_only_in_backward(device, function, dtype):
+    inputs = make_inputs(device, dtype)
+    want, out = function(*inputs), function(*(x.requires_grad_() for x in inputs))
+    assert torch.equal(out, want)
+    with pytest.raises(NotImplementedError, match="fa3 has no gradients for"):
+        out.sum().backward()
+
+
+def test_flash_attn_2s_order_of_arguments_is_warned_of():
+    q, k, v = make_inputs("cpu")
+    with pytest.warns(UserWarning, match=r"softmax_scale is 0.* fa3\.compat\.flash_attn"):
+        out = compat.flash_attn_func(q, k, v, 0.0, causal=True)
+    assert error(out, reference(q, k, v, True, 0.0)[0]) < TOLERANCE[BF16]
+
+
+@pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
         ({"qv": torch.ones(1)}, NotImplementedError, "qv is given"),
@@ -178,13 +225,19 @@ def test_one_graph_under_torch_compile(device):
         ({"seqused_k": torch.tensor([1, 2])}, TypeError, "seqused_k has dtype torch.int64"),
         ({"seqused_q": torch.tensor([1]).int()}, ValueError, r"seqused_q has shape \(1,\)"),
         ({"seqused_k": torch.tensor([4, 7]).int()}, ValueError, r"seqused_k\[1\] is 7, but must be from 0 to 6"),
-        ({"k_descale": torch.ones(2, 2)}, ValueError, "k_descale is only for"),
-        ({"k_descale": torch.ones(3, 2), "attention_chunk": 2}, ValueError, "k_descale has shape"),
+        ({"seqused_q": 0.0}, TypeError, "flash-attn 2 has dropout_p in that place"),
     ],
 )
 def test_bad_arguments(options, kind, message):
     with pytest.raises(kind, match=message):
         compat.flash_attn_varlen_func(*make_ragged("cpu", BF16, [4, 6]), 6, 6, **options)
+
+
+def test_bad_descales():
+    with pytest.raises(ValueError, match="k_descale has shape"):
+        compat.flash_attn_varlen_func(
+            *make_ragged("cpu", FP8, [4, 6]), 6, 6, k_descale=torch.ones(3, 2), attention_chunk=2
+        )
 
 
 def test_bad_packed_and_partial_tensors():

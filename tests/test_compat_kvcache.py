@@ -168,6 +168,18 @@ def test_rotating_fp8_saturates(device):
     assert caches[0, 0, 0, 0].float().tolist() == [0, 448] * 32 + [448] * 64
 
 
+def test_rotary_arguments_that_upstream_takes(device):
+    q, k, v = make_inputs(device, FP8, batch=2, queries=3)
+    tables = torch.rand(2, 16, 32, device=device).to(FP8)
+
+    def attend(**options):
+        caches = torch.zeros(2, 2, 16, 2, 128, device=device).to(FP8)
+        return flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=4, causal=True, **options)
+
+    assert torch.equal(attend(rotary_seqlens=torch.ones(2, dtype=torch.int32, device=device)), attend())
+    assert torch.equal(*(attend(rotary_cos=cos, rotary_sin=sin) for cos, sin in (tables, tables.bfloat16())))
+
+
 NEW, TABLE = torch.ones(2, 1, 2, 128).to(BF16), torch.ones(8, 16).to(BF16)
 APPEND = {"k": NEW, "v": NEW, "cache_seqlens": 9}
 
@@ -181,7 +193,7 @@ APPEND = {"k": NEW, "v": NEW, "cache_seqlens": 9}
         (APPEND | {"rotary_cos": TABLE, "rotary_sin": TABLE}, "rotary_cos has 8 positions, but needs 9 to 9"),
         (APPEND | {"rotary_cos": TABLE, "rotary_sin": TABLE[:, :8]}, "rotary_sin has shape"),
         (APPEND | {"k": NEW[:1]}, "k has shape"),
-        (APPEND | {"softcap": -1.0}, "softcap must be positive"),
+        (APPEND | {"softcap": math.nan}, "softcap must be finite"),
         ({"cache_seqlens": 21}, "cache_seqlens is 21, but must be from 0 to the cache's 20 slots"),
         ({"cache_batch_idx": torch.tensor([0, 2]).int()}, r"cache_batch_idx\[1\] is 2, but must be from 0 to 1"),
         ({"cache_leftpad": torch.tensor([0, 6]).int(), "cache_seqlens": 5}, r"cache_leftpad\[1\] is 6"),

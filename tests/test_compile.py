@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fa3._attention.kernels.backward_variant import choose_backward_variant
-from fa3._attention.kernels.decode import choose_decode_variant
+from fa3._attention.kernels.decode import Spread, choose_decode_variant
 from fa3._attention.kernels.features import Features
 from fa3._attention.kernels.forward_variant import choose_variant
 from fa3._attention.kernels.quantize import quantize_programs
@@ -21,6 +21,7 @@ from fa3._hooks.cpp import write_hook
 from fa3._hooks.numbers import with_parameters
 from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
+from fa3._jit.toolchain import nvrtc_version
 from fa3._operations.append import append_program
 from fa3._operations.merge import merge_program
 from fa3._operations.pack_mask import pack_mask_program
@@ -42,6 +43,8 @@ MODES = [
 ]
 ALIBI = write_hook(hook_steps(lambda score, _, head, q, k: score + torch.ones(4)[head] * (k - q)))
 
+EVERY_OTHER_KEY = write_hook(hook_steps(lambda score, b, h, q, k: k % 2 == 0), "UserMaskMod", "mask_")
+
 
 def with_numbers(*numbers):
     """Once both have changed, they are parameters."""
@@ -52,12 +55,16 @@ CHANGING = write_hook([with_numbers(0.5, 1), with_numbers(0.25, 2)][1])
 RAGGED = Features(causal=True, ragged=True, packed=True)
 SPLIT = Features(causal=True, packed=True, split=True)
 PAGED = replace(SPLIT, paged=True)
-# (Q's dtype, the cache's, head dim, V's head dim, features)
+# (Q's dtype, the cache's, head dim, V's head dim, features, spread, warps of a crew)
 DECODE_MODES = [
     (BF16, BF16, 128, 128, Features(paged=True)),
     (BF16, FP8, 128, 128, Features(paged=True, ragged=True, masked=True)),
     (FP8, E5M2, 64, 64, Features(paged=True, softcap=True)),
     (FP16, FP16, 192, 128, Features()),
+    (BF16, BF16, 128, 128, Features(paged=True), Spread.FIXED_PARTS),
+    (BF16, FP8, 128, 128, Features(paged=True), Spread.MANY_TILES),
+    (BF16, FP8, 128, 128, Features(paged=True), Spread.MANY_TILES, 2),
+    (BF16, BF16, 128, 128, Features(paged=True), Spread.FEW_TILES, 2),
 ]
 # (dtype, head dim, V's head dim, features, fp8)
 FEATURE_MODES = [
@@ -72,6 +79,10 @@ FEATURE_MODES = [
     (BF16, 64, 64, Features(score_mod=CHANGING)),
     (BF16, 128, 128, PAGED),
     (BF16, 128, 128, SPLIT, True),
+    (BF16, 64, 64, Features(dropout=True)),
+    (BF16, 128, 128, Features(causal=True, dropout=True)),
+    (BF16, 128, 128, Features(causal=True, tracks_maxima=True)),
+    (BF16, 128, 128, Features(masked=True, mask_mod=EVERY_OTHER_KEY)),
     (BF16, 96, 96),
     (BF16, 192, 128),
     (FP8, 192, 128),
@@ -95,14 +106,14 @@ PROGRAMS = [
     *quantize_programs(BF16, 128, 128, ragged=True),
     *(transpose_program(dim) for dim in HEAD_DIMS),
     transpose_program(72, ragged=True),
-    queue_program(ragged=True, paged=True),
-    *(combine_program(BF16, few_rows) for few_rows in (False, True)),
+    *(queue_program(ragged=True, paged=True, invariant=invariant) for invariant in (False, True)),
+    *(combine_program(BF16, *kind) for kind in ((True, False), (False, False), (False, True))),
     *(choose_decode_variant(*mode).program for mode in DECODE_MODES),
     choose_variant(BF16, 128, 128, replace(PAGED, gathered=True)).program,
     choose_variant(FP8, 128, 128, Features(transposes_v=True)).program,
     choose_variant(FP8, 128, 128, replace(PAGED, transposes_v=True)).program,
-    choose_decode_variant(BF16, BF16, 128, 128, Features(paged=True), invariant=True).program,
-    choose_decode_variant(BF16, FP8, 128, 128, Features(paged=True), short_tiles=True).program,
+    choose_variant(BF16, 128, 128, replace(PAGED, invariant=True)).program,
+    choose_variant(BF16, 128, 128, replace(PAGED, unpaged=True)).program,
     short(32),
     short(80, ragged=True, masked=True),
     *(short(dim, backward=True) for dim in (32, 64, 128)),
@@ -136,6 +147,7 @@ SPILLING = [
     (backward(96).program, 24),
     (backward(112).program, 24),
     (backward(128).program, 24),
+    (backward(128, dropout=True).program, 24),
     (backward(128, True, softcap=True).program, 24),
     (backward(128, True, masked=True).program, 24),
     (backward(192, value_dim=128).program, 8),
@@ -151,13 +163,18 @@ SPILLING = [
     (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 48),
     (quantize_programs(BF16, 128, 128, packed=True)[0], 16),
 ]
+# NVRTC 13.5 misses the budgets of these, with so many bytes. Any more is a failure there too.
+MISSES_OF_NVRTC_13_5 = {short(64).title: 12, short(128).title: 60}
 
 
 @pytest.mark.parametrize(("program", "budget"), SPILLING, ids=[program.title for program, _ in SPILLING])
 def test_spills_stay_within_their_budget(program, budget):
     compiled = compile_source(program.source)
     assert all("spill" in line for line in compiled.slowdowns())
-    assert sum(map(int, re.findall(r"(\d+) bytes spill stores", compiled.log))) <= budget
+    spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", compiled.log)))
+    if nvrtc_version() >= (13, 5) and budget < spilled <= MISSES_OF_NVRTC_13_5.get(program.title, 0):
+        pytest.xfail(f"this NVRTC spills {spilled} bytes, and the budget is {budget}")
+    assert spilled <= budget
 
 
 @pytest.mark.parametrize("dim", HEAD_DIMS)

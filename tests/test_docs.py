@@ -12,7 +12,9 @@ import fa3
 from support import ROOT
 from test_released import public_functions
 
-FUNCTIONS = public_functions()
+# flash-attn's packed forms, helpers and passes are documented by flash-attn, and in brief here.
+_BRIEF = r"\._flash_attn|flash_attn\.(bert_padding|flash_attn_interface|\w+packed)"
+FUNCTIONS = {name: function for name, function in public_functions().items() if not re.search(_BRIEF, name)}
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -11,7 +11,7 @@ from benchmarks.field.__main__ import main, render
 from benchmarks.field.cases import GROUPS, Case, random_training
 from benchmarks.field.contenders import CONTENDERS, step
 from benchmarks.field.data import Data, Exact
-from benchmarks.field.measure import Timing, measure, tolerance
+from benchmarks.field.measure import Timing, is_wrong, measure
 
 SMALL = Case("small", (70, 70), (70, 70), heads=4, kv_heads=2, dim=64, value_dim=64)
 EVERY_CASE = [case for cases in GROUPS.values() for case in cases] + random_training(4, seed=1)
@@ -22,6 +22,7 @@ def shrunk(case):
     queries, keys = (tuple(n if n < 32 else 32 + math.isqrt(n) for n in each[:3]) for each in (case.queries, case.keys))
     kv_heads = min(case.kv_heads, 2)
     heads = kv_heads * case.heads // case.kv_heads
+    case = replace(case, documents=(40, keys[0] - 40)) if case.documents else case
     return replace(case, queries=queries, keys=keys, heads=heads, kv_heads=kv_heads, window=min(case.window, 20))
 
 
@@ -31,7 +32,14 @@ def test_fa3_passes_the_check_on_every_kind_of_row(case):
     (attend,) = CONTENDERS["fa3"](data)
     results = step(attend, data)
     assert len(results) == (4 if case.train else 1)
-    assert Exact(data).error(results) < tolerance(case, "fa3")
+    assert not is_wrong(data, Exact(data), results, "fa3")
+
+
+def test_the_check_notices_no_dropout_and_a_backward_pass_with_another_mask():
+    data, undropped = (Data(replace(SMALL, train=True, causal=False, dropout=rate), "cpu") for rate in (0.1, 0.0))
+    first, second, plain = (step(next(CONTENDERS["fa3"](each)), each) for each in (data, data, undropped))
+    verdicts = [is_wrong(data, Exact(data), each, "fa3") for each in (first, first[:1] + second[1:], plain)]
+    assert verdicts == [False, True, True]
 
 
 @pytest.mark.parametrize("change", [{"causal": False}, {"window": 40}])
@@ -59,6 +67,15 @@ def test_pytorchs_peers_solve_the_same_problem(peer, change, monkeypatch):
     errors = [Exact(data).error(step(attend, data)) for attend in CONTENDERS[peer](data)]
     assert len(errors) == (4 if peer == "flex" else 0 if change.keys() & {"window", "keys"} else 2)
     assert all(error < 0.01 for error in errors)
+
+
+@pytest.mark.parametrize("pattern", [{"documents": (100, 200)}, {"block_share": 0.4}], ids=str)
+def test_flex_gets_the_same_mask(pattern, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    case = replace(SMALL, queries=(300,), keys=(300,), causal=False)
+    data = Data(replace(case, **pattern), "cpu")
+    ours, theirs = (step(next(CONTENDERS[name](data)), data) for name in ("fa3", "flex"))
+    assert max(map(Exact(data).error, (ours, theirs))) < 0.01 and Exact(Data(case, "cpu")).error(ours) > 0.3
 
 
 def test_a_peer_counts_with_its_fastest_right_form(monkeypatch, capsys):

@@ -182,11 +182,11 @@ def test_many_requests(queries):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
-@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
-def test_tiles_with_few_rows_among_full_ones(dtype, dims):
+@pytest.mark.parametrize(("dtype", "storage"), [(BF16, BF16), (BF16, FP8), (FP8, FP8)], ids=str)
+def test_tiles_with_few_rows_among_full_ones(dtype, storage, dims):
     """A consumer that has no row rests or converts the keys, and each worker changes between the two kinds of tile."""
     queries, keys = [5, 16, 17, 40, 8, 33] * 30, [index * 97 % 700 for index in range(180)]
-    Batch("cuda", queries, keys, dtype=dtype, storage=FP8, dims=dims, heads=(12, 3)).check(
+    Batch("cuda", queries, keys, dtype=dtype, storage=storage, dims=dims, heads=(12, 3)).check(
         causal=True, fp8=dtype == FP8
     )
 

@@ -96,3 +96,42 @@ def test_fp8_multiplies_keep_a_long_sum(dim, num_splits):
     q, table = torch.zeros(1, 40, 1, dim, device="cuda").to(FP8), torch.zeros(1, 1024, device="cuda").int()
     out = fa3.forward_paged(q, cache, cache, table, table.new_tensor([262144]), num_splits=num_splits, fp8=True)
     assert (out.float() / 1.875 - 1).abs().max() < 0.025
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("storage", [BF16, FP8], ids=str)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("company", [3, 70, 130])
+def test_a_chunk_has_the_same_bits_whether_its_parts_are_shared_out_or_not(storage, dim, company):
+    """Alone, its parts go to many workers. Among many requests, one worker folds them."""
+    keys = [6000, *range(5000, 5000 + 13 * company, 13)]
+    batch = Batch("cuda", 40, keys, storage=storage, dims=(dim, dim), data="biased")
+    options = {"causal": True, "batch_invariant": True, "sinks": torch.randn(8).cuda()}
+    (out, lse), q = batch.check(**options), batch.q.unflatten(0, (-1, 40))
+    for request in (0, company):
+        cache = batch.k_cache, batch.v_cache, batch.table[request, None], batch.lengths[request, None]
+        alone = fa3.forward_paged(q[request, None], *cache, return_lse=True, **options)
+        rows = slice(40 * request, 40 * request + 40)
+        assert torch.equal(alone[0][0], out[rows]) and torch.equal(alone[1][0], lse[:, rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", SEEDS[:8])
+def test_random_features_with_batch_invariance(seed):
+    batch, options = random_batch(seed, "cuda")
+    batch.check(**options, batch_invariant=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [9, 16])
+@pytest.mark.parametrize("window", [(-1, 0), (333, 0)], ids=str)
+def test_up_to_64_rows_over_an_fp8_cache(queries, window):
+    Batch("cuda", queries, [5000, *range(0, 1500, 19)], storage=FP8, data="spiky").check(window_size=window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [[16, 4000], [1, 1], [383, 129]], ids=str)
+def test_what_lies_behind_the_copied_keys_is_not_read(copying, keys):
+    batch = Batch("cuda", 40, keys, page_size=1)
+    torch.full((2**24,), math.nan, device="cuda")  # the copy gets this memory
+    batch.check()

@@ -47,6 +47,7 @@ def test_dense_and_ragged_calls(stand_in, precompiled, seed):
     pick = random.Random(seed)
     dtype, dims, causal = pick.choice([BF16, FP16, FP8]), pick.choice([(64, 64), (128, 128), (72, 40)]), seed % 2 == 0
     features = [name for name in (*OPTIONS, "backward", "deterministic", "precise_gradients") if pick.random() < 0.3]
+    features += ["dropout"] * (seed % 5 == 0)
     fp8, fast = pick.random() < 0.3, pick.random() < 0.3
     fa3.precompile(dtypes=[dtype], head_dims=[dims], causal=causal, features=features, fp8=fp8, fast_softmax=fast)
     trains = dtype != FP8 and bool({"backward", "deterministic", "precise_gradients"} & set(features))
@@ -58,6 +59,7 @@ def test_dense_and_ragged_calls(stand_in, precompiled, seed):
         options = random_options(pick, features, causal, batch, heads, keys) | {"fp8": fp8 and pick.random() < 0.5}
         options["fast_softmax"] = fast and (options["fp8"] or dtype == FP8) and pick.random() < 0.5
         options |= {name: name in features for name in ("deterministic", "precise_gradients")}
+        options["dropout_p"] = 0.1 * ("dropout" in features)
         if lead and dtype == FP8 and pick.random() < 0.3:
             out = fa3.forward(*inputs[:2], fa3.transpose_v(inputs[2]), **options)
         elif lead:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import flex_attention
 
 import fa3
 from fa3._hooks.cpp import write_hook
@@ -99,7 +100,18 @@ def rounding_tanh(s, b, h, q, k):
     return s + torch.tanh(s) / 16
 
 
-HOOKS = [maths, integers, conditions, buckets, only_a_bias, rounding_tanh]
+def soft_limits(s, b, h, q, k):
+    """Far out, a plain exponential would overflow. On the diagonal the argument is exactly zero."""
+    x, functional = s * (q - k), torch.nn.functional
+    return (functional.logsigmoid(x) + functional.softplus(x) + functional.softplus(s, 3, threshold=2)) / (q + k + 1)
+
+
+def joined_masks(s, b, h, q, k):
+    near = flex_attention.and_masks(lambda b, h, i, j: i - j < 30, lambda b, h, i, j: j - i < 9)
+    return torch.where(flex_attention.or_masks(near, lambda b, h, i, j: j == 0)(b, h, q, k), s, -math.inf)
+
+
+HOOKS = [soft_limits, joined_masks, maths, integers, conditions, buckets, only_a_bias, rounding_tanh]
 
 
 @pytest.mark.parametrize("hook", HOOKS)
@@ -135,6 +147,35 @@ def test_in_place_operations_mean_what_they_do_in_pytorch(device, hook, route):
     torch.compiler.reset()
     out = (torch.compile(attend, fullgraph=True, backend="aot_eager") if route == "compiled" else attend)(*inputs)
     assert error(out, reference(*inputs, score_mod=on_whole_tensors)[0]) < TOLERANCE[FP16]
+
+
+def pythons_abs(s, b, h, q, k):
+    distance = abs(q - k)
+    return torch.where(abs(abs(h - 1)) * distance < 90, abs(s) - distance / 50, +s)
+
+
+@pytest.mark.parametrize("hook", [pythons_abs, lambda s, *_: abs(s), *HOOKS])
+def test_torch_compile_records_the_same_hook(device, hook):
+    def attend(*inputs):
+        return fa3.forward(*inputs, score_mod=hook, mask=lambda b, h, q, k: abs(q - k) <= 150)
+
+    inputs = make_inputs(device, FP16, dim=64)
+    torch.compiler.reset()
+    assert error(torch.compile(attend, fullgraph=True, backend="aot_eager")(*inputs), attend(*inputs).double()) < 1e-4
+
+
+def changed_after_abs(s, b, h, q, k):
+    size = abs(s)
+    s *= 2
+    return s + size
+
+
+@pytest.mark.parametrize("hook", [lambda s, *_: s.T, lambda s, *_: s.data + 1, changed_after_abs])
+def test_what_torch_compile_hides_from_the_tape_is_refused(hook):
+    torch.compiler.reset()
+    # From PyTorch 2.14 on, `.T` reaches the tape as `numpy_T`.
+    with pytest.raises(Exception, match=r"a property of a traced value|uses `numpy_T`|`x\.abs\(\)` is fine"):
+        torch.compile(fa3.forward, fullgraph=True, backend="eager")(*make_inputs("cpu"), score_mod=hook)
 
 
 def changing(gain, offset):

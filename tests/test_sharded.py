@@ -46,6 +46,18 @@ def check_training(device, mesh, placements, kv_heads, compiled=False):
         assert traffic.get_total_counts() == 0 and list(results[0][0].placements) == placements
 
 
+def check_dropout_and_mask_functions(device, mesh):
+    """Ranks whose generators agree draw what one device would, and a function sees the indices of the whole."""
+    whole = make_inputs(device, batch=4, queries=40, heads=4, dim=64)
+    for placement in (BATCH, HEADS):
+        results, shards = [], [distribute_tensor(x, mesh, [placement], src_data_rank=None) for x in whole]
+        for inputs in (shards, whole):
+            torch.manual_seed(1)
+            results.append(fa3.forward(*inputs, dropout_p=0.5, mask=lambda b, h, i, j: (j + b + 2 * h) % 5 > 0))
+        same(*results)
+        same(*(fa3.forward(*each, return_max_logit=True)[1] for each in (shards, whole)))
+
+
 def check_serving(device, mesh):
     def shard(tensor, axis):
         return distribute_tensor(tensor, mesh, [Shard(axis % tensor.ndim)], src_data_rank=None)
@@ -101,6 +113,7 @@ if __name__ == "__main__":
         check_training(device, square, placements, 4)
     check_training(device, square, [BATCH, HEADS], 4, compiled=True)
     check_serving(device, line)
+    check_dropout_and_mask_functions(device, line)
     check_collective_results(device)
     dist.destroy_process_group()
     print("checked")

@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+import fa3
 from fa3._attention.run import Forward
 from fa3.integrations.torch import activate, deactivate
 from stand_in import forget_plans
@@ -299,10 +300,10 @@ def test_unsupported_calls_get_pytorchs_own_results():
             sdpa(*inputs).sum().backward()
 
     for attend in (
-        lambda: sdpa(*inputs, dropout_p=0.5),
+        lambda: sdpa(*(x.float() for x in inputs), dropout_p=0.5),
         lambda: sdpa(*(x.float() for x in inputs)),
         lambda: sdpa(*inputs, attn_mask=mask),
-        sdpa_kernel(SDPBackend.FLASH_ATTENTION)(lambda: sdpa(*inputs, dropout_p=0.5)),
+        sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)(lambda: sdpa(*inputs, dropout_p=0.5)),
     ):
         results = []
 
@@ -317,6 +318,19 @@ def test_unsupported_calls_get_pytorchs_own_results():
         torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
     with activate():
         assert fa3_kernels(with_cudnn_alone) == 0
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_dropout_keeps_its_mask_for_a_backward_pass_after_deactivating(served, masked):
+    inputs, mask = heads_first(served), torch.rand(200, 200, device=served) < 0.5 if masked else None
+    torch.manual_seed(1)
+    want = fa3.forward(*(x.transpose(1, 2) for x in inputs), mask=mask, dropout_p=0.5).transpose(1, 2)
+    with activate():
+        torch.manual_seed(1)
+        out, again = (sdpa(*inputs, attn_mask=mask, dropout_p=0.5) for _ in range(2))
+    assert torch.equal(out, want) and not torch.equal(out, again)
+    for got, wanted in zip(*(torch.autograd.grad(each, inputs, again) for each in (out, want)), strict=True):
+        assert error(got, wanted.double()) < 0.001
 
 
 @pytest.mark.gpu

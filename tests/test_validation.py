@@ -133,7 +133,7 @@ def test_transpose_refuses(v, message):
         {"dtypes": [torch.float32]},
         {"dtypes": BF16},
         {"head_dims": [257]},
-        {"features": ["dropout"]},
+        {"features": ["rotary"]},
         {"jobs": 0},
         {"causal": "both"},
     ],

@@ -1,0 +1,44 @@
+"""A sample of the sweep in architectures/: the families that once differed from eager attention, and seeded others."""
+
+import random
+
+import pytest
+
+pytest.importorskip("transformers")
+
+from architectures.compare import FAULTS, MATCHES, compare
+from architectures.tiny import model_names
+
+NAMES = list(model_names())
+HARD = [
+    "pegasus_x",
+    "nllb-moe",
+    "bridgetower",
+    "modernbert",
+    "doge",
+    "clip",
+    "llava",
+    "qwen2_vl",
+    "t5",
+    "whisper",
+    "kosmos-2",
+    "informer",
+]
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_hard_families_match(name):
+    verdicts = compare(name)
+    assert {verdict for verdict, _ in verdicts.values()} == {MATCHES}, verdicts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", random.Random(0).sample(NAMES, 40))
+def test_no_family_differs_silently(name):
+    verdicts = compare(name)
+    assert not [verdict for verdict, _ in verdicts.values() if verdict in FAULTS], verdicts
+
+
+def test_the_comparison_sees_a_wrong_mask(monkeypatch):
+    monkeypatch.setattr("fa3.integrations._transformers.masks._find_rules", lambda _: {})
+    assert all(verdict in FAULTS for verdict, _ in compare("llama").values())
