@@ -133,7 +133,7 @@ def measure(model: Any, work: Work, rounds: int) -> tuple[dict[str, list[float]]
     return samples, float(difference)
 
 
-def _gain(theirs: list[float], ours: list[float]) -> str:
+def gain(theirs: list[float], ours: list[float]) -> str:
     """The median of the rounds' ratios, since a host's speed drifts; and its standard error, from their quartiles."""
     lower, median, upper = statistics.quantiles(a / b for a, b in zip(theirs, ours, strict=True))
     return f"{times(median)} +- {0.93 * (upper - lower) / len(ours) ** 0.5:.3f}"
@@ -155,7 +155,7 @@ def main() -> int:
             continue
         samples, difference = measure(model, work, options.rounds)
         correct &= difference < _TOLERANCE
-        gains = (_gain(samples["sdpa"], samples[name]) for name in CONTENDERS[1:])
+        gains = (gain(samples["sdpa"], samples[name]) for name in CONTENDERS[1:])
         lines.append(
             [title, *(f"{statistics.median(each):.1f}" for each in samples.values()), *gains, f"{difference:.3f}"]
         )

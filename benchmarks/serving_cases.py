@@ -83,6 +83,7 @@ DECODE = [
     *_both_caches(_SPREAD),
     *_both_caches((4096,) * 64, queries=4),
     *_both_caches((4096,) * 64, queries=8),
+    *_both_caches((4096,) * 64, queries=16),
     Case((256,) * 256),
     Case((32768,)),
     *_both_caches((1024,) * 16),
@@ -92,4 +93,5 @@ PREFILL = [
     *_both_caches((8192,) * 2, 8192),
     *(Case((8192,) * 2, 8192, page_size=size) for size in (1, 256)),
     Case((32768,), 128),
+    *(Case((8192,) * requests, 32) for requests in (12, 64)),
 ]

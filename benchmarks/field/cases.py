@@ -25,6 +25,9 @@ class Case:
     ragged: bool = False  # whether the sequences come packed end to end
     train: bool = False
     deterministic: bool = False
+    dropout: float = 0.0  # only in training
+    documents: tuple[int, ...] = ()  # the lengths of those in one sequence, which a causal mask keeps apart
+    block_share: float = 0.0  # of each head's 128 x 128 blocks, that a random mask leaves
     page_size: int = 0  # 0 is no paged cache
     dtype: torch.dtype = torch.bfloat16  # of the queries
     storage: torch.dtype = torch.bfloat16  # of the keys and values
@@ -128,6 +131,13 @@ GROUPS = {
         paged("prefill, page 1", 2, 8192, 8192, _LLAMA_HEADS, page_size=1),
         paged("prefill, all FP8", 2, 8192, 8192, _LLAMA_HEADS, storage=FP8, dtype=FP8),
         Case("a 2k chunk with 63 decodes", (2048, *[1] * 63), (6144, *[3000] * 63), ragged=True, page_size=16),
+    ],
+    "features": [
+        encoder("dropout 0.1, BERT", 32, 512, 12, 64, train=True, dropout=0.1),
+        encoder("dropout 0.1, 4k", 2, 4096, 16, 128, train=True, dropout=0.1),
+        encoder("document mask", 1, sum(_PACKED.keys), 16, 128, train=True, documents=_PACKED.keys),
+        encoder("an eighth of the blocks", 1, 32768, 12, 128, train=True, block_share=1 / 8),
+        encoder("an eighth of the blocks, forward", 1, 32768, 12, 128, block_share=1 / 8),
     ],
 }
 

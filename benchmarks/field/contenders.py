@@ -25,6 +25,8 @@ def _flash_style(data: Data, dense: Any, ragged: Any, unbounded: int | None = -1
     case = data.case
     window = (case.window - 1, 0) if case.window else (unbounded, unbounded)
     options |= {"causal": case.causal, "window_size": window, "deterministic": case.deterministic}
+    if case.dropout:  # a library that has none refuses the name
+        options["dropout_p"] = case.dropout
     if not case.ragged:
         return lambda *inputs: dense(*map(data.batched, inputs), **options)
     options |= {"cu_seqlens_q": data.q_offsets, "cu_seqlens_k": data.k_offsets}
@@ -42,10 +44,12 @@ def _ours(data: Data) -> Iterator[Attend]:
     if data.case.page_size:
         yield _on_pages(data, fa3.forward_paged, cache_seqlens=data.lengths, fp8=data.case.dtype == FP8)
     else:
-        yield _flash_style(data, fa3.forward, fa3.forward_varlen)
+        yield _flash_style(data, fa3.forward, fa3.forward_varlen, mask=data.pattern and data.pattern.for_fa3())
 
 
 def _fa4(data: Data) -> Iterator[Attend]:
+    if data.pattern:
+        return
     fa4 = importlib.import_module("flash_attn.cute")
     for splits in (1,) if data.case.train else (1, 0):  # 0 lets it choose
         if data.case.page_size:
@@ -57,7 +61,7 @@ def _fa4(data: Data) -> Iterator[Attend]:
 
 def _upstream(data: Data) -> Iterator[Attend]:
     upstream = upstream_interface()
-    if data.case.train and upstream.__name__ == "fa3_fwd_interface":
+    if data.pattern or (data.case.train and upstream.__name__ == "fa3_fwd_interface"):
         return
     # These read contiguous keys even where the case has pages, as a build may leave pages out.
     forms = [
@@ -82,17 +86,17 @@ def _sdpa(backend: SDPBackend, data: Data) -> Iterator[Attend]:
             k, v = (tensor.repeat_interleave(repeats, dim=1) for tensor in (k, v))
         with sdpa_kernel(backend):
             return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=case.causal, enable_gqa=q.shape[1] != k.shape[1]
+                q, k, v, dropout_p=case.dropout, is_causal=case.causal, enable_gqa=q.shape[1] != k.shape[1]
             ).transpose(1, 2)
 
-    if case.even and not case.window and not case.page_size:
+    if case.even and not case.window and not case.page_size and not data.pattern:
         # Repeated KV heads serve a back end that has no groups, and can give a backward pass more to run at once.
         yield from (partial(attend, repeats) for repeats in sorted({1, case.heads // case.kv_heads}))
 
 
 def _flex(data: Data) -> Iterator[Attend]:
     case = data.case
-    if case.page_size:
+    if case.page_size or case.dropout:
         return
     sequence_of = torch.repeat_interleave(data.lengths)
 
@@ -100,7 +104,9 @@ def _flex(data: Data) -> Iterator[Attend]:
         return case.sees(query, key) if case.even else case.sees(query, key) & (sequence_of[query] == sequence_of[key])
 
     blocks, length = None, case.keys[0] if case.even else sum(case.keys)
-    if case.causal or not case.even:
+    if data.pattern:
+        blocks = data.pattern.for_flex()
+    elif case.causal or not case.even:
         blocks = create_block_mask(visible, None, None, length, length, data.q.device)
     torch.compiler.reset()
     compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)

@@ -9,6 +9,7 @@ import torch
 from ..check import relative_error
 from ..serving_cases import paginate
 from .cases import Case
+from .patterns import pattern_of
 
 _SAMPLED_ROWS = 256
 
@@ -31,6 +32,7 @@ class Data:
             for lengths in (case.queries, case.keys)
         )
         self.lengths = self.k_offsets.diff()
+        self.pattern = pattern_of(case, device)
         if case.page_size:
             (self.k_cache, self.v_cache), (table,) = paginate(
                 torch.stack((self.k, self.v)), self.lengths, case.page_size
@@ -64,6 +66,8 @@ class Exact:
         ]
         hidden, outputs = ~case.sees(rows[:, None] + keys - queries, columns), []
         for head in range(-self._group, 0):  # one at a time, as the scores take a gigabyte
+            if data.pattern:
+                hidden = ~data.pattern.sees(0, case.heads + head, rows[:, None], columns)
             scores = (q[:, head] @ k[:, 0].T / math.sqrt(case.dim)).masked_fill(hidden, -math.inf)
             out = scores.softmax(-1) @ v[:, 0]
             if case.train:

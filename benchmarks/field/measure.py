@@ -28,6 +28,19 @@ def tolerance(case: Case, contender: str) -> float:
     return 0.03 if case.dtype == FP8 else 0.01 if case.train else 0.005
 
 
+def is_wrong(data: Data, exact: Exact, results: Sequence[torch.Tensor], contender: str) -> bool:
+    case, error = data.case, exact.error(results)
+    if not case.dropout:
+        return error >= tolerance(case, contender)
+    # Each contender has a mask of its own. On noise, that moves every result by a known share. And dO . O equals dV . V
+    # in each head only if both passes had the same mask.
+    out, dv = (results[index].flatten(0, -3).double() for index in (0, 3))
+    by_rows, by_values = (out * data.dout).unflatten(1, (case.kv_heads, -1)), dv * data.v
+    mismatch = (by_rows.sum((0, 2, 3)) - by_values.sum((0, 2))).norm() / by_rows.norm()
+    share = math.sqrt(case.dropout / (1 - case.dropout))
+    return not (0.8 < error / share < 1.3 and mismatch < 0.02)
+
+
 def _capture(forms: Sequence[Attend], copies: Sequence[Data]) -> tuple[Burst, list[torch.Tensor]]:
     """A burst that takes the copies in turn, and the results that its replays write."""
     turns, results = itertools.cycle(zip(forms, copies, strict=True)), list[torch.Tensor]()
@@ -78,6 +91,6 @@ def measure(case: Case, peers: Sequence[str], device: str = "cuda", pace: Pace =
     found: dict[str, Timing] = {}
     for entrant, (_, results) in entrants.items():
         name = entrant.split()[0]
-        timing = Timing(exact.error(results) >= tolerance(case, name), 1000 * timed[entrant])
+        timing = Timing(is_wrong(copies[0], exact, results, name), 1000 * timed[entrant])
         found[name] = min(timing, found.get(name, timing))
     return found
