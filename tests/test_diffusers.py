@@ -8,9 +8,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fa3
 from fa3._attention.run import FORWARD
+from fa3.integrations._diffusers.layers import attention_layers
 from support import BF16, error, finish, reference, start_python
 
 diffusers = pytest.importorskip("diffusers")
@@ -129,6 +131,34 @@ def test_results_and_gradients(device, make, layers, calls):
     for ours, default in errors.mean(0):
         assert ours < 1.5 * default
     assert 1.5 * errors[..., 1].max() < 0.2
+
+
+def result_and_gradient(layer, arguments):
+    """Of a fixed random projection of the result, with respect to the weights."""
+    weights = list(layer.parameters())
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(weights[0].dtype) if x.dtype == BF16 else x, arguments)
+    out = torch.cat([x.flatten() for x in tree_leaves(layer(*args, **kwargs))])
+    dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(BF16).to(out)
+    return out, torch.cat([x.flatten() for x in torch.autograd.grad(out, weights, dout)])
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("make", [flux, wan, qwen_image, sdxl, vae, wan_vae])
+def test_each_layer_on_the_same_inputs(device, make, seed, calls):
+    """With no other layer's rounding in between, the bound holds for every draw."""
+    torch.manual_seed(seed)
+    *models, inputs = three_models(make, device)
+    given = {}
+    for layer in attention_layers(models[1]):
+        layer.register_forward_pre_hook(lambda layer, *arguments: given.update({layer: arguments}), with_kwargs=True)
+    with torch.no_grad():
+        run(models[1], inputs)
+    activate(models[0])
+    for layers in zip(*map(attention_layers, models), strict=True):
+        results = [result_and_gradient(layer, given[layers[1]]) for layer in layers]
+        for ours, default, exact in zip(*results, strict=True):
+            assert error(ours, exact.double()) < 1.5 * error(default, exact.double()) < 0.02
+    assert calls.call_count == len(given) > 0
 
 
 @pytest.mark.parametrize("make", [qwen_image, sdxl])
