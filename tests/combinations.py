@@ -37,6 +37,9 @@ def random_call(seed, device):
         "score_mod": lambda score, batch, head, q_index, kv_index: score + bias[head, kv_index] + (q_index + batch) % 3,
     }
     options = {name: value for name, value in features.items() if pick.random() < 0.45}
+    if pick.random() < 0.3:
+        shape = [pick.choice([1, size]) for size in (batch, heads)] + [pick.choice([1, queries, queries]), keys]
+        options["bias"] = (torch.randn(shape) / 2).to(device, pick.choice([BF16, torch.float32]))
     return [tensor.to(device) for tensor in arguments], options | {"fp8": fp8}
 
 

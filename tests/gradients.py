@@ -62,8 +62,9 @@ def check_gradients(q, k, v, *offsets, through_lse=False, tolerance=None, packed
 
 def run_backward(arguments, options):
     leaves = [x.requires_grad_() for x in arguments[:3]]
+    learned = [options["bias"].requires_grad_()] if "bias" in options else []
     out, lse = call_of(arguments[3:], options)(*leaves, options.get("sinks"))
-    return torch.autograd.grad([out, lse], leaves, [out.detach(), torch.ones_like(lse)])
+    return torch.autograd.grad([out, lse], leaves + learned, [out.detach(), torch.ones_like(lse)])
 
 
 def run_bad_offsets(device):
@@ -74,6 +75,7 @@ def run_bad_offsets(device):
     for q_offsets in offsets:
         for k_offsets in offsets:
             run_backward([*inputs, q_offsets, k_offsets], {"deterministic": True})
+            run_backward([*inputs, q_offsets, k_offsets], {"bias": torch.zeros(70, 33).to(device)})
 
 
 if __name__ == "__main__":
@@ -93,5 +95,10 @@ if __name__ == "__main__":
         )
         for mask in (lambda b, h, q, k, document=document: document[q] == document[k], wild):
             run_backward(inputs, {"mask": mask})
+    table = torch.zeros(2, 9).cuda().requires_grad_()
+    for deterministic in (False, True):
+        inputs = make_inputs("cuda", queries=333, keys=700)
+        out = fa3.forward(*inputs, score_mod=lambda s, b, h, q, k: s + table[h, k - q], deterministic=deterministic)
+        out.sum().backward()
     run_bad_offsets("cuda")
     torch.cuda.synchronize()

@@ -23,7 +23,7 @@ QUANTIZED_TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
 _LSE_SLACK = (1e-4, 1e-5)  # absolute and relative
 # An FP8 row may be summed from rounded weights, each up to 1/16 off; its scores are summed in 14 bits.
 FP8_LSE_SLACK = (0.1, 1e-3)
-FEATURES = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "mask", "score_mod", "weight_factors")
+FEATURES = ("causal", "softmax_scale", "window_size", "softcap", "sinks", "mask", "bias", "score_mod", "weight_factors")
 
 all_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16, FP8], ids=["bf16", "fp16", "fp8"])
 both_widths = pytest.mark.parametrize("dtype", [BF16, FP8], ids=["bf16", "fp8"])
@@ -44,6 +44,8 @@ def scores_of(q, k, causal=False, softmax_scale=None, *, first_batch=0, dtype=to
     )
     if cap := features.get("softcap"):
         scores = cap * (scores / cap).tanh()
+    if (bias := features.get("bias")) is not None:
+        scores = scores + bias.to(dtype)
     if score_mod := features.get("score_mod"):
         scores = (score_mod(scores, batch + first_batch, head, query, key) + torch.zeros_like(scores)).to(dtype)
     ahead, (left, right) = key - query - (k.shape[2] - q.shape[2]), features.get("window_size", (-1, -1))
@@ -69,14 +71,15 @@ def reference(q, k, v, causal=False, softmax_scale=None, *, first_batch=0, dtype
     return (weights @ v).transpose(1, 2), lse
 
 
-def ragged_reference(q, k, v, cu_seqlens_q, cu_seqlens_k, mask=None, **features):
+def ragged_reference(q, k, v, cu_seqlens_q, cu_seqlens_k, mask=None, bias=None, **features):
     out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=torch.float64)
     lse = out.new_full((q.shape[1], len(q)), -math.inf)
     spans = ([slice(*pair) for pair in itertools.pairwise(each.tolist())] for each in (cu_seqlens_q, cu_seqlens_k))
     for index, (rows, keys) in enumerate(zip(*spans, strict=True)):
-        if mask is not None:
-            planes = mask[(None,) * (4 - mask.ndim)]
-            features["mask"] = planes[index % len(planes), :, : rows.stop - rows.start, : keys.stop - keys.start]
+        for name, tensor in (("mask", mask), ("bias", bias)):
+            if tensor is not None:
+                planes = tensor[(None,) * (4 - tensor.ndim)]
+                features[name] = planes[index % len(planes), :, : rows.stop - rows.start, : keys.stop - keys.start]
         part, part_lse = reference(q[None, rows], k[None, keys], v[None, keys], first_batch=index, **features)
         out[rows], lse[:, rows] = part[0], part_lse[0]
     return out, lse

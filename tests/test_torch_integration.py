@@ -167,7 +167,7 @@ def test_what_is_declined(served):
         for call in (
             lambda: aten._flash_attention_forward(q, k, v, None, None, 8, 8, 0.1, False, False),
             lambda: aten._flash_attention_forward(q, k, v, None, None, 8, 8, 0.0, False, False, alibi_slopes=q),
-            lambda: aten._scaled_dot_product_cudnn_attention(q, k, v, q, True),
+            lambda: aten._scaled_dot_product_cudnn_attention(q, k, v, q, True, 0.0, True),
             lambda: aten._scaled_dot_product_cudnn_attention(q.float(), k.float(), v.float(), None, True),
         ):
             with pytest.raises(DeclinedError):
@@ -302,7 +302,7 @@ def test_unsupported_calls_get_pytorchs_own_results():
     for attend in (
         lambda: sdpa(*(x.float() for x in inputs), dropout_p=0.5),
         lambda: sdpa(*(x.float() for x in inputs)),
-        lambda: sdpa(*inputs, attn_mask=mask),
+        lambda: sdpa(*(x.float() for x in inputs), attn_mask=mask),
         sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)(lambda: sdpa(*inputs, dropout_p=0.5)),
     ):
         results = []
@@ -318,6 +318,33 @@ def test_unsupported_calls_get_pytorchs_own_results():
         torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
     with activate():
         assert fa3_kernels(with_cudnn_alone) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, BF16, torch.float32])
+def test_masks_are_taken_with_their_gradients(served, our_calls, dtype):
+    inputs, mask = heads_first(served, queries=70, keys=200), torch.randn(2, 1, 70, 200, device=served)
+    learned = [] if dtype == torch.bool else [mask.to(dtype).requires_grad_()]
+
+    def exact(q, k, v, bias=None):
+        options = {"mask": mask > 0} if bias is None else {"bias": bias}
+        return reference(*(x.transpose(1, 2) for x in (q, k, v)), **options)[0].transpose(1, 2)
+
+    with activate():
+        check_with_gradients(sdpa if learned else lambda *each: sdpa(*each, mask > 0), inputs + learned, exact)
+    assert len(our_calls) == 1
+
+
+def test_the_cudnn_operator_adds_its_bias(served):
+    """Compiled graphs hold it."""
+    inputs, bias = heads_first(served, queries=70, keys=200), torch.randn(2, 1, 70, 200).to(served, BF16)
+
+    def exact(*each):
+        return reference(*(x.transpose(1, 2) for x in each), bias=bias)[0].transpose(1, 2)
+
+    with activate():
+        check_with_gradients(
+            lambda *each: aten._scaled_dot_product_cudnn_attention(*each, bias, True)[0], inputs, exact
+        )
 
 
 @pytest.mark.parametrize("masked", [False, True])

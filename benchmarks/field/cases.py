@@ -26,6 +26,7 @@ class Case:
     train: bool = False
     deterministic: bool = False
     dropout: float = 0.0  # only in training
+    learned_bias: bool = False  # of each head, query and key, and shared by the batch; only in training
     documents: tuple[int, ...] = ()  # the lengths of those in one sequence, which a causal mask keeps apart
     block_share: float = 0.0  # of each head's 128 x 128 blocks, that a random mask leaves
     page_size: int = 0  # 0 is no paged cache
@@ -135,6 +136,8 @@ GROUPS = {
     "features": [
         encoder("dropout 0.1, BERT", 32, 512, 12, 64, train=True, dropout=0.1),
         encoder("dropout 0.1, 4k", 2, 4096, 16, 128, train=True, dropout=0.1),
+        encoder("learned bias, T5", 32, 512, 12, 64, train=True, learned_bias=True),
+        encoder("learned bias, pair", 384, 384, 4, 32, train=True, learned_bias=True),
         encoder("document mask", 1, sum(_PACKED.keys), 16, 128, train=True, documents=_PACKED.keys),
         encoder("an eighth of the blocks", 1, 32768, 12, 128, train=True, block_share=1 / 8),
         encoder("an eighth of the blocks, forward", 1, 32768, 12, 128, block_share=1 / 8),

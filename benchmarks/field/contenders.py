@@ -44,11 +44,13 @@ def _ours(data: Data) -> Iterator[Attend]:
     if data.case.page_size:
         yield _on_pages(data, fa3.forward_paged, cache_seqlens=data.lengths, fp8=data.case.dtype == FP8)
     else:
-        yield _flash_style(data, fa3.forward, fa3.forward_varlen, mask=data.pattern and data.pattern.for_fa3())
+        yield _flash_style(
+            data, fa3.forward, fa3.forward_varlen, mask=data.pattern and data.pattern.for_fa3(), bias=data.bias
+        )
 
 
 def _fa4(data: Data) -> Iterator[Attend]:
-    if data.pattern:
+    if data.pattern or data.case.learned_bias:
         return
     fa4 = importlib.import_module("flash_attn.cute")
     for splits in (1,) if data.case.train else (1, 0):  # 0 lets it choose
@@ -61,7 +63,7 @@ def _fa4(data: Data) -> Iterator[Attend]:
 
 def _upstream(data: Data) -> Iterator[Attend]:
     upstream = upstream_interface()
-    if data.pattern or (data.case.train and upstream.__name__ == "fa3_fwd_interface"):
+    if data.pattern or data.case.learned_bias or (data.case.train and upstream.__name__ == "fa3_fwd_interface"):
         return
     # These read contiguous keys even where the case has pages, as a build may leave pages out.
     forms = [
@@ -86,7 +88,7 @@ def _sdpa(backend: SDPBackend, data: Data) -> Iterator[Attend]:
             k, v = (tensor.repeat_interleave(repeats, dim=1) for tensor in (k, v))
         with sdpa_kernel(backend):
             return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, dropout_p=case.dropout, is_causal=case.causal, enable_gqa=q.shape[1] != k.shape[1]
+                q, k, v, data.bias, dropout_p=case.dropout, is_causal=case.causal, enable_gqa=q.shape[1] != k.shape[1]
             ).transpose(1, 2)
 
     if case.even and not case.window and not case.page_size and not data.pattern:
@@ -108,13 +110,19 @@ def _flex(data: Data) -> Iterator[Attend]:
         blocks = data.pattern.for_flex()
     elif case.causal or not case.even:
         blocks = create_block_mask(visible, None, None, length, length, data.q.device)
+    table: Any = data.bias
+
+    def add_bias(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score + table[0, head, query, key]
+
+    hook = add_bias if case.learned_bias else None
     torch.compiler.reset()
     compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
     def attend(options: dict[str, Any], *inputs: Tensor) -> Tensor:
         q, k, v = ((data.batched(tensor) if case.even else tensor[None]).transpose(1, 2) for tensor in inputs)
         grouped = case.heads != case.kv_heads
-        return compiled(q, k, v, block_mask=blocks, enable_gqa=grouped, kernel_options=options).transpose(1, 2)
+        return compiled(q, k, v, hook, blocks, enable_gqa=grouped, kernel_options=options).transpose(1, 2)
 
     for options in FLEX_OPTIONS:  # its tiles are for the forward kernel
         yield partial(attend, {key if key == "USE_TMA" else f"fwd_{key}": value for key, value in options.items()})
@@ -132,8 +140,9 @@ CONTENDERS = {"fa3": _ours, **PEERS}
 
 
 def step(attend: Attend, data: Data) -> list[Tensor]:
-    """The output; in training, also the gradients of Q, K and V."""
+    """The output; in training, also the gradients of Q, K, V and any bias."""
     inputs = [tensor.detach().requires_grad_(data.case.train) for tensor in (data.q, data.k, data.v)]
     out = attend(*inputs)
-    gradients = torch.autograd.grad(out, inputs, data.dout.view(out.shape)) if data.case.train else ()
+    leaves = inputs if data.bias is None else [*inputs, data.bias]
+    gradients = torch.autograd.grad(out, leaves, data.dout.view(out.shape)) if data.case.train else ()
     return [out.detach(), *gradients]

@@ -33,6 +33,9 @@ class Data:
         )
         self.lengths = self.k_offsets.diff()
         self.pattern = pattern_of(case, device)
+        self.bias = None
+        if case.learned_bias:
+            self.bias = noise((case.heads,), case.queries[0], case.keys[0], torch.bfloat16)[None].requires_grad_()
         if case.page_size:
             (self.k_cache, self.v_cache), (table,) = paginate(
                 torch.stack((self.k, self.v)), self.lengths, case.page_size
@@ -44,13 +47,17 @@ class Data:
 
 
 class Exact:
-    """The output, and in training the gradients, of the last KV head in the first, last and longest sequences."""
+    """The output, and in training the gradients, of the last KV head in the first, last and longest sequences.
+
+    A bias's gradient is that of the last head, from all sequences.
+    """
 
     def __init__(self, data: Data) -> None:
         case = data.case
         self._group = case.heads // case.kv_heads
         sequences = {0, len(case.keys) - 1, case.keys.index(max(case.keys))}
         self._parts = [self._solve(data, sequence) for sequence in sequences]
+        self._dbias = None if data.bias is None else _bias_gradient(data, data.bias)
 
     def _solve(self, data: Data, sequence: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """For each result, the tokens that are checked and their values."""
@@ -69,6 +76,8 @@ class Exact:
             if data.pattern:
                 hidden = ~data.pattern.sees(0, case.heads + head, rows[:, None], columns)
             scores = (q[:, head] @ k[:, 0].T / math.sqrt(case.dim)).masked_fill(hidden, -math.inf)
+            if data.bias is not None:
+                scores = scores + data.bias.detach()[0, head]
             out = scores.softmax(-1) @ v[:, 0]
             if case.train:
                 out.backward(data.dout[q_tokens, head].double())
@@ -80,8 +89,16 @@ class Exact:
         """The largest over the output and any gradients. Infinite if any element, checked or not, is not finite."""
         if not all(result.isfinite().all() for result in results):
             return math.inf
-        return max(
+        errors = [] if self._dbias is None else [relative_error(results[4][0, -1], self._dbias)]
+        errors += (
             relative_error(result.flatten(0, -3)[tokens, -exact.shape[1] :], exact)
             for part in self._parts
-            for result, (tokens, exact) in zip(results, part, strict=True)
+            for result, (tokens, exact) in zip(results[:4], part, strict=True)
         )
+        return max(errors)
+
+
+def _bias_gradient(data: Data, bias: torch.Tensor) -> torch.Tensor:
+    q, k, v, dout = (data.batched(tensor)[:, :, -1].double() for tensor in (data.q, data.k, data.v, data.dout))
+    own = bias.detach()[0, -1].double().requires_grad_()
+    return torch.autograd.grad((q @ k.mT / math.sqrt(data.case.dim) + own).softmax(-1) @ v, own, dout)[0]

@@ -24,18 +24,18 @@ CUTE_DEVICE uint64_t fresh_descriptor(Tile const& tile) {
   return result;
 }
 
-// The dot products of 64 rows of one tile with all rows of another. The first `HeldSteps` steps of 16 channels of the
-// former come from registers.
+// The dot products of 64 rows of one tile with those of another from `first_column` on. The first `HeldSteps` steps of
+// 16 channels of the former come from registers.
 template <class Element, int Channels, int HeldSteps = 0, class Values, class Rows, class Columns>
 CUTE_DEVICE void issue_dots(Values& dots, Rows const& rows, int first_row, Columns const& columns,
-                            uint32_t const* held = nullptr) {
+                            uint32_t const* held = nullptr, int first_column = 0) {
   using Mma = Wgmma<Element, 4 * kColumnsPerThread<Values>, false>;
   uint64_t const a = moved(fresh_descriptor(rows), rows, first_row, 0), b = fresh_descriptor(columns);
   warpgroup_arrive();
   CUTE_UNROLL
   for (int step = 0; step < Channels / 16; ++step) {
     auto multiply = [&](auto a_step) {
-      uint64_t const b_step = moved(b, columns, 0, 2 * step);
+      uint64_t const b_step = moved(b, columns, first_column, 2 * step);
       step == 0 ? Mma::assign(dots.data(), a_step, b_step) : Mma::add(dots.data(), a_step, b_step, true);
     };
     step < HeldSteps ? multiply(held + 4 * step) : multiply(moved(a, rows, 0, 2 * step));

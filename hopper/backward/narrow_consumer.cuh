@@ -84,6 +84,7 @@ class NarrowConsumer {
     uchar2 const flags = reinterpret_cast<uchar2 const&>(own.flags);
     auto const& stats = shared.stats[at.stage];
     bool const is_coarse = stats.is_coarse;
+    block.fetch_bias(params, own, own_key());
     if (!kLooksAhead) block.lse.load(stats.lse);
     issue_dots<Element, Traits::kHeadDim, kHeldK>(block.scores, shared.k[LaggedPosition::after(tiles).stage],
                                                   64 * group, shared.q[at.stage], held_k.data());

@@ -18,9 +18,10 @@ struct ScoreGradients {
 
   // Whether the registers have room for a visit's LSEs, and then its deltas, before they are needed.
   static constexpr bool kHoldsStats =
-      Traits::kQueries == 64 || !(Traits::kTransforms || Traits::kMasked || Traits::kDropout);
+      Traits::kQueries == 64 || !(Traits::kHasSlope || Traits::kMasked || Traits::kDropout);
 
   // A value for each of this thread's queries.
+  template <bool Held>
   struct Columns {
     float4 quads[kColumns / 4];
 
@@ -29,26 +30,37 @@ struct ScoreGradients {
     CUTE_DEVICE void load(float const* from) {
       values = from;
       CUTE_UNROLL
-      for (int nth = 0; kHoldsStats && nth < kColumns / 4; ++nth) quads[nth] = Stats::own(values, nth);
+      for (int nth = 0; Held && nth < kColumns / 4; ++nth) quads[nth] = Stats::own(values, nth);
     }
     CUTE_DEVICE float operator[](int c) const {
-      float4 const quad = kHoldsStats ? quads[c / 4] : Stats::own(values, c / 4);
+      float4 const quad = Held ? quads[c / 4] : Stats::own(values, c / 4);
       return (&quad.x)[c % 4];
     }
   };
 
-  Columns lse, delta;
+  Columns<kHoldsStats && !Traits::kHasBias> lse;  // a bias takes their registers
+  Columns<kHoldsStats> delta;
+  BiasBlock<Traits, Traits::kQueries, true> bias;
   Block scores, dweights;
   Operand<Traits::kQueries / 16> weights, gradients;
   KeptWeights<Traits::kQueries, true> kept;
+
+  CUTE_DEVICE void fetch_bias(Params const& params, Visit const& visit, int first_key) {
+    if constexpr (Traits::kHasBias) {
+      bias.load(
+          params, visit.batch, [&](int query) { return RowPlace{visit.query + query, visit.head}; },
+          visit.key + first_key);
+    }
+  }
 
   // Turns the scores into weights, while both multiplies are still running. `first_key` is this warp's, in the tile.
   CUTE_DEVICE void weigh(Params const& params, Visit const& visit, bool partial, bool is_coarse, int first_key,
                          Stats const& stats) {
     if constexpr (Traits::kDropout) kept.draw(params, visit.batch, {visit.query, visit.head}, visit.key + first_key);
-    warpgroup_wait<Traits::kTransforms ? 0 : 1>();
+    bias.turn();
+    warpgroup_wait<Traits::kHasSlope ? 0 : 1>();
     fence_registers(scores);
-    if (Traits::kTransforms) fence_registers(dweights), delta.load(stats.delta);
+    if (Traits::kHasSlope) fence_registers(dweights), delta.load(stats.delta);
     to_exponents(params, visit, first_key);
     if (any_lane(partial || is_coarse)) {
       mask(params, visit, first_key);
@@ -69,7 +81,7 @@ struct ScoreGradients {
   }
 
   CUTE_DEVICE void load_deltas(Stats const& stats) {
-    if (!Traits::kTransforms) delta.load(stats.delta);
+    if (!Traits::kHasSlope) delta.load(stats.delta);
   }
 
   // Needs the weights as floats, and frees them.
@@ -79,7 +91,7 @@ struct ScoreGradients {
       float const weight = scores(i % 2, i / 2);
       float& gradient = dweights(i % 2, i / 2);
       // A hook's slope may be anything where its score is hidden.
-      gradient = !Traits::kTransforms                    ? weight * less_delta(params, i % 2, i / 2)
+      gradient = !Traits::kHasSlope                      ? weight * less_delta(params, i % 2, i / 2)
                  : Traits::kHasScoreMod && weight == 0.f ? 0.f
                                                          : weight * gradient;
     }
@@ -96,20 +108,20 @@ struct ScoreGradients {
     return visit.query + threadIdx.x % 4 * 2 + c / 2 * 8 + c % 2;
   }
 
-  // With a transform, `dweights` also loses its delta here, and is multiplied by the slope.
+  // With a slope, `dweights` also loses its delta here, and is multiplied by the slope.
   CUTE_DEVICE void to_exponents(Params const& params, Visit const& visit, int first_key) {
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) {
       int const r = i % 2, c = i / 2;
-      if constexpr (Traits::kTransforms) {
+      if constexpr (Traits::kHasSlope) {
         ScoreScale const scale = ScoreScale::of<Traits>(params.score_scale, params);
         int const key = visit.key + first_key + 8 * r + threadIdx.x % 32 / 4;
-        Sloped const logit = transform_score<Traits, true>(params, scores(r, c) * scale.factor, visit.batch,
+        Sloped const logit = transform_score<Traits, true>(params, scores(r, c) * scale.factor, bias(r, c), visit.batch,
                                                            {query_of(visit, c), visit.head}, key, 0);
         scores(r, c) = fmaf(logit.value, scale.gain, -lse[c]);
         dweights(r, c) = less_delta(params, r, c) * logit.slope;
       } else {
-        scores(r, c) = fmaf(scores(r, c), params.score_gain, -lse[c]);
+        scores(r, c) = plain_exponent<Traits>(params, scores(r, c), bias(r, c), lse[c]);
       }
     }
   }

@@ -6,8 +6,6 @@
 
 namespace fa3 {
 
-constexpr float kCoarseLse = 65536.f;  // its last bit is then worth about 1% of a weight
-
 template <class Element>
 CUTE_DEVICE float dot(uint4 a, uint4 b) {
   float sum = 0.f;

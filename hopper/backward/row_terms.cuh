@@ -65,6 +65,8 @@ class RowTerms {
     shared.has_rows.wait(0);
     for_each_block([&](int key, Cursor<kStages> at, bool partial) {
       Accumulator<kKeys> weights, dweights;
+      Bias bias;
+      bias.load(params, batch, [&](int own) { return RowPlace{first.token + 16 * warp + own, first.head}; }, key);
       shared.k_ring.wait(at);
       issue_dots<Element, Config::kHeadDim>(weights, shared.scores.rows, warp / 4 * 64, shared.scores.keys[at.stage]);
       shared.v_ring.wait(at);
@@ -76,7 +78,7 @@ class RowTerms {
       arrive_as_warp(shared.k_ring.empty[at.stage]);
       CUTE_UNROLL
       for (int r = 0; r < 2; ++r) {
-        to_logits(weights, r, row(r), key, partial);
+        to_logits(weights, bias, r, row(r), key, partial);
         float const shrink = to_weights(weights, r, peak[r]);
         total[r] *= shrink, delta[r] *= shrink;
       }
@@ -97,6 +99,7 @@ class RowTerms {
 
  private:
   using Element = typename Config::Element;
+  using Bias = BiasBlock<Traits, kKeys>;
   using KeyMask = Mask<Config, false, true, kKeys>;
 
   // Calls visit(key, stage, whether the block needs masks).
@@ -118,9 +121,10 @@ class RowTerms {
   CUTE_DEVICE auto user_mask() const { return UserMask<Traits, kKeys, Params>{params}; }
 
   // In base 2.
-  CUTE_DEVICE void to_logits(Accumulator<kKeys>& scores, int r, RowPlace row, int key, bool partial) const {
+  CUTE_DEVICE void to_logits(Accumulator<kKeys>& scores, Bias const& bias, int r, RowPlace row, int key,
+                             bool partial) const {
     ScoreScale const scale = ScoreScale::of<Traits>(params.score_scale, params);
-    if constexpr (Traits::kTransforms) transform_row<Traits>(params, scores, r, scale.factor, batch, row, key);
+    if constexpr (Traits::kTransforms) transform_row<Traits>(params, scores, bias, r, scale.factor, batch, row, key);
     CUTE_UNROLL
     for (int c = 0; c < kKeys / 4; ++c)
       scores(r, c) = __fmul_rn(scores(r, c), Traits::kTransforms ? scale.gain : params.score_gain);

@@ -8,6 +8,8 @@
 
 namespace fa3 {
 
+constexpr float kCoarseLse = 65536.f;  // its last bit is then worth about 1% of a weight
+
 // Of a block's queries, in the order in which lanes hold the columns of transposed scores.
 template <int Queries>
 struct alignas(16) QueryStats {

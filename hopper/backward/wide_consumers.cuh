@@ -27,7 +27,7 @@ class WideConsumer {
                        kSteps = Traits::kKeys / 16;
 
   // Whether the score gradients take other factors than the weights that multiply dO.
-  static constexpr bool kHasOwnFactors = Traits::kTransforms || Traits::kDropout;
+  static constexpr bool kHasOwnFactors = Traits::kHasSlope || Traits::kDropout;
 
   // Each consumer draws them for itself.
   CUTE_DEVICE KeptWeights<Traits::kKeys> kept_weights() const {
@@ -169,6 +169,7 @@ class ValueConsumer : public WideConsumer<Traits, Params, false> {
   }
 
  private:
+  using Bias = BiasBlock<Traits, Traits::kKeys>;
   static constexpr int kFirstPanel = Traits::kDqTrails ? 1 : 0;  // of an odd number, the one that trails has the fewer
 
   // The other consumer needs all the weights, times any slopes. If those differ, they go where it puts its results.
@@ -177,10 +178,15 @@ class ValueConsumer : public WideConsumer<Traits, Params, false> {
     float2 const lse = this->own_of(stats.lse);
     bool const partial = visit().flags.partial, is_coarse = stats.is_coarse;
     Block scores, slopes;
+    Bias bias;
+    if constexpr (Traits::kHasBias) {
+      Visit const& at = visit();
+      bias.load(params, at.batch, [&](int row) { return RowPlace{at.query + 16 * this->warp + row, at.head}; }, at.key);
+    }
     issue_dots<typename Traits::Element, Traits::kHeadDim>(scores, shared.q[stage().stage], 0, shared.k[0]);
     auto const kept = this->kept_weights();
     wait_for_product<0>(scores);
-    to_exponents(scores, slopes, lse);
+    to_exponents(scores, slopes, bias, lse);
     arrive_as_warp(shared.stage_ring.empty[stage().stage]);
     if (any_lane(partial || is_coarse)) {
       mask(scores);
@@ -201,31 +207,31 @@ class ValueConsumer : public WideConsumer<Traits, Params, false> {
     if constexpr (Base::kHasOwnFactors) {
       // A hook's slope may be anything where its score is hidden.
       CUTE_UNROLL
-      for (int i = 0; Traits::kTransforms && i < size(scores); ++i)
+      for (int i = 0; Traits::kHasSlope && i < size(scores); ++i)
         slopes(i) = scores(i) == 0.f ? 0.f : slopes(i) * scores(i);
       shared.ds_ring.acquire(Cursor<1>::after(count));
-      this->write(shared.ds[0], Traits::kTransforms ? slopes : scores);
+      this->write(shared.ds[0], Traits::kHasSlope ? slopes : scores);
     }
     publish_as_warp(shared.has_weights);
   }
 
   CUTE_DEVICE RowPlace row(int r) const { return {visit().query + 16 * this->warp + fragment_row(r), visit().head}; }
 
-  CUTE_DEVICE void to_exponents(Block& scores, Block& slopes, float2 lse) const {
+  CUTE_DEVICE void to_exponents(Block& scores, Block& slopes, Bias const& bias, float2 lse) const {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       RowPlace const place = row(r);
       int const batch = visit().batch, key = visit().key + lane_index() % 4 * 2;
       CUTE_UNROLL
       for (int c = 0; c < kColumnsPerThread<Block>; ++c) {
-        if constexpr (Traits::kTransforms) {
+        if constexpr (Traits::kHasSlope) {
           ScoreScale const scale = ScoreScale::of<Traits>(params.score_scale, params);
-          Sloped const logit =
-              transform_score<Traits, true>(params, scores(r, c) * scale.factor, batch, place, key, c / 2 * 8 + c % 2);
+          Sloped const logit = transform_score<Traits, true>(params, scores(r, c) * scale.factor, bias(r, c), batch,
+                                                             place, key, c / 2 * 8 + c % 2);
           scores(r, c) = fmaf(logit.value, scale.gain, -(&lse.x)[r]);
           slopes(r, c) = logit.slope;
         } else {
-          scores(r, c) = fmaf(scores(r, c), params.score_gain, -(&lse.x)[r]);
+          scores(r, c) = plain_exponent<Traits>(params, scores(r, c), bias(r, c), (&lse.x)[r]);
         }
       }
     }

@@ -25,6 +25,15 @@ class Logits {
     if constexpr (Traits::kMasked) visit = arrived;
   }
 
+  // Called before the warpgroup waits for its turn.
+  template <int FirstKey, class Scores>
+  CUTE_DEVICE void fetch_bias(WorkTile const& tile, int block) {
+    if constexpr (Traits::kHasBias) {
+      bias.template load<4 * kColumnsPerThread<Scores>>(
+          params, tile.batch, [&](int row) { return place(tile, row); }, key(tile, block) + FirstKey);
+    }
+  }
+
   // Called while Q K^T runs, which hides the loads.
   CUTE_DEVICE void fetch_mask(WorkTile const& tile) {
     if constexpr (Traits::kMasked) {
@@ -48,7 +57,7 @@ class Logits {
     if constexpr (Traits::kTransforms) {
       CUTE_UNROLL
       for (int r = 0; r < 2; ++r) {
-        transform_row<Traits>(params, scores, r, tile.scale.factor, tile.batch, place(tile, fragment_row(r)),
+        transform_row<Traits>(params, scores, bias, r, tile.scale.factor, tile.batch, place(tile, fragment_row(r)),
                               key(tile, block) + FirstKey);
       }
     }
@@ -96,6 +105,7 @@ class Logits {
   int plain_begin, plain_end;  // the blocks in between need neither mask nor sign
   BlockVisit visit;
   uint32_t visible[2];
+  BiasBlock<Traits, Traits::kKeys> bias;
 };
 
 }  // namespace fa3

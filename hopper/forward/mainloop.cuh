@@ -197,6 +197,7 @@ class Consumer {
     if (Traits::kRests) has_output = false, weighted = Part::kWhole;
     score_gemm.open_queries();
     wait_for_keys();
+    logits.template fetch_bias<0, Scores>(tile(), block);
     score_gemm.issue(scores);
     logits.fetch_mask(tile());
     logits.template draw_dropout<0, Scores>(weights.kept, tile(), block);
@@ -217,6 +218,7 @@ class Consumer {
   template <Part Likely, int FirstKey = 0, class BlockScores>
   CUTE_DEVICE void issue_both(BlockScores& scores, RowSoftmax& behind) {
     wait_for_keys();
+    logits.template fetch_bias<FirstKey, BlockScores>(tile(), block);
     turns.take();
     score_gemm.template issue<FirstKey>(scores);
     issue_values<Likely>(behind);

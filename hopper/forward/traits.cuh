@@ -37,10 +37,10 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr bool kHasFirstKey = Config::kWindowed || Config::kSplit;
   static constexpr int kKeys = Config::kBlockKeys;
   // Where a window's blocks may start: FP8 V and pages come in runs of 16 keys, and a user's mask in whole blocks.
-  static constexpr int kKeyAlignment = Config::kMasked                      ? kKeys
-                                       : kFp8                               ? 32
-                                       : Config::kPaged || Config::kDropout ? 16
-                                                                            : 2;
+  static constexpr int kKeyAlignment = Config::kMasked                                                ? kKeys
+                                       : kFp8                                                         ? 32
+                                       : Config::kPaged || Config::kDropout || Config::kBiasInSquares ? 16
+                                                                                                      : 2;
   // At a window's two edges, a warpgroup multiplies only the half of the block that it sees.
   static constexpr bool kHalvesEdges = Config::kWindowed && !Config::kMasked && !kFp8 && kKeys == 128;
   static_assert(Config::kQueued == (kListed || Config::kWindowed || Config::kMasked));

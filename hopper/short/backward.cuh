@@ -143,6 +143,8 @@ class ShortBackward {
 
   CUTE_DEVICE Factors differentiate(WorkTile const& tile, int row_warp, Queries& queries, Douts& douts, int key,
                                     int key_warp) const {
+    BiasBlock<Traits, 16> bias;
+    bias.load(params, tile.batch, [&](int row) { return place(tile, row); }, key);
     Block scores, gradients;
     Gemms::scores_of(scores, queries, shared.warps[key_warp].k);
     Gemms::scores_of(gradients, douts, shared.warps[key_warp].v);
@@ -153,9 +155,9 @@ class ShortBackward {
       for (int c = 0; c < 4; ++c) {
         gradients(r, c) -= terms.delta;
         if constexpr (Traits::kTransforms) {
-          Sloped const logit = transform_score<Traits, true>(params, scores(r, c) * tile.scale.factor, tile.batch,
-                                                             place(tile, fragment_row(r)), key + lane_index() % 4 * 2,
-                                                             c / 2 * 8 + c % 2);
+          Sloped const logit = transform_score<Traits, true>(params, scores(r, c) * tile.scale.factor, bias(r, c),
+                                                             tile.batch, place(tile, fragment_row(r)),
+                                                             key + lane_index() % 4 * 2, c / 2 * 8 + c % 2);
           scores(r, c) = fmaf(logit.value, tile.scale.gain, -terms.lse);
           gradients(r, c) *= logit.slope;
         } else {

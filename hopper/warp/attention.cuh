@@ -27,6 +27,7 @@ template <class Traits, class Params>
 struct WarpAttention {
   using Gemms = WarpGemms<Traits>;
   using Scores = typename Gemms::Scores;
+  using Bias = BiasBlock<Traits, Traits::kKeys>;
 
   Params const& params;
   WorkTile const& tile;
@@ -38,14 +39,16 @@ struct WarpAttention {
     set_to_zero(values);
   }
 
-  // `find_scores` fills in the block's dot products. It may wait for the block, which hides the mask's loads.
+  // `find_scores` fills in the block's dot products. It may wait for the block, which hides the other loads.
   template <class FindScores>
   CUTE_DEVICE void attend(int key, typename Traits::VTile& v, FindScores find_scores) {
     uint32_t const hidden[2] = {hidden_by_user<Traits>(params, tile.batch, row(0), key),
                                 hidden_by_user<Traits>(params, tile.batch, row(1), key)};
+    Bias bias;
+    bias.load(params, tile.batch, [&](int row) { return place_in<Traits>(tile, params, row); }, key);
     Scores scores;
     find_scores(scores);
-    make_logits(scores, key, hidden);
+    make_logits(scores, bias, key, hidden);
     Peaks const peaks = softmax.exact_peaks(scores);
     if (any_lane(softmax.outgrown_by(peaks))) {
       Rescale const rescale = softmax.move_top(scores, peaks, false);
@@ -67,11 +70,12 @@ struct WarpAttention {
   CUTE_DEVICE RowPlace row(int r) const { return place_in<Traits>(tile, params, fragment_row(r)); }
 
  private:
-  CUTE_DEVICE void make_logits(Scores& scores, int key, uint32_t const (&hidden)[2]) const {
+  CUTE_DEVICE void make_logits(Scores& scores, Bias const& bias, int key, uint32_t const (&hidden)[2]) const {
     tile.scale.apply_sign<Traits>(scores);
     if constexpr (Traits::kTransforms) {
       CUTE_UNROLL
-      for (int r = 0; r < 2; ++r) transform_row<Traits>(params, scores, r, tile.scale.factor, tile.batch, row(r), key);
+      for (int r = 0; r < 2; ++r)
+        transform_row<Traits>(params, scores, bias, r, tile.scale.factor, tile.batch, row(r), key);
     }
     auto const mask = mask_of<Traits>(tile, params);
     if (!Traits::kMasked && sees_all<Traits>(tile, params, key)) return;

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .._base.descales import Descale
+from .._base.signature import changed
 from .._hooks.record import ScoreMod
 from .._operations.masks import Mask
 from .._operations.transpose import TransposedV
@@ -28,6 +29,7 @@ def forward(
     softcap: float = 0.0,
     sinks: torch.Tensor | None = None,
     mask: "Mask | None" = None,
+    bias: torch.Tensor | None = None,
     score_mod: ScoreMod | None = None,
     dropout_p: float = 0.0,
     q_descale: Descale = None,
@@ -43,8 +45,8 @@ def forward(
 ) -> Any:
     """Computes `softmax(q @ k.T * softmax_scale) @ v` for every head.
 
-    A score is scaled, soft-capped, passed through `score_mod` and masked, in that order. Q, K, V in 16 bits and the
-    sinks get gradients.
+    A score is scaled, soft-capped, biased, passed through `score_mod` and masked, in that order. Q, K, V in 16 bits,
+    the sinks, the bias and the tensors that `score_mod` reads get gradients.
 
     Args:
         q: `(batch, seq_q, heads, dim)` in BF16, FP16 or FP8 e4m3, with any strides. `dim` is at most 256.
@@ -57,6 +59,7 @@ def forward(
         sinks: `(heads,)` logits that join each row's denominator and have no value.
         mask: True where a key is visible; it broadcasts to `(batch, heads, seq_q, seq_k)`. Or a function
             `mask(batch, head, q_index, kv_index)`, FlexAttention's `BlockMask`, or a `PackedMask`.
+        bias: floats that are added to the scores; it broadcasts as `mask` does, and may hold -inf.
         score_mod: `score_mod(score, batch, head, q_index, kv_index)` gives the new score. It is compiled in.
         dropout_p: the probability that a weight is dropped; the others grow to make up for it. Pass 0 to evaluate.
         q_descale, k_descale, v_descale: what FP8 inputs are multiplied by: a float, or a float32 tensor that is a
@@ -82,6 +85,7 @@ def forward(
         q, k, v, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod, q_descale, k_descale, v_descale,
         fp8, fast_softmax, deterministic, precise_gradients, return_lse, out,
     )  # fmt: skip
+    call = call if bias is None else changed(call, bias=bias)
     call = call if type(dropout_p) is float and not dropout_p else with_dropout(call, dropout_p)
     return attend(call) if return_max_logit is False else attend_with_max_logit(call, return_max_logit)
 
@@ -101,6 +105,7 @@ def forward_varlen(
     softcap: float = 0.0,
     sinks: torch.Tensor | None = None,
     mask: "Mask | None" = None,
+    bias: torch.Tensor | None = None,
     score_mod: ScoreMod | None = None,
     dropout_p: float = 0.0,
     q_descale: Descale = None,
@@ -121,7 +126,7 @@ def forward_varlen(
         cu_seqlens_q, cu_seqlens_k: int32 `(batch + 1,)`. Sequence i has the tokens from offset i up to offset i + 1.
         max_seqlen_q, max_seqlen_k: optional bounds on the lengths. They only help to choose the kernel.
 
-    The other arguments are `forward`'s. `mask` and `score_mod` count positions from each sequence's start.
+    The other arguments are `forward`'s. `mask`, `bias` and `score_mod` count positions from each sequence's start.
 
     Returns:
         The output, or that and the LSE, which is `(heads, tokens)`. Tokens of no sequence get output 0 and LSE -inf.
@@ -136,6 +141,7 @@ def forward_varlen(
         fp8, fast_softmax, deterministic, precise_gradients, return_lse, out,
         "ragged", cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
     )  # fmt: skip
+    call = call if bias is None else changed(call, bias=bias)
     call = call if type(dropout_p) is float and not dropout_p else with_dropout(call, dropout_p)
     return attend(call) if return_max_logit is False else attend_with_max_logit(call, return_max_logit)
 

@@ -53,10 +53,10 @@ class AttentionOperation(Operation[Call]):
             "k": keys,
             "v": keys if call.v_size is None else Axes(-4, -3),
             **dict.fromkeys(("q_descale", "k_descale", "v_descale"), _BY_HEAD),
-            **dict.fromkeys(("lse", "dlse"), lse),
+            **dict.fromkeys(("lse", "dlse", "delta"), lse),
             "sinks": Axes(None, -1),
             "mask": Axes(-4, -3) if call.mask_cells is None else Axes(-5, -4),
-            "mask_cells": Axes(-4, -3),
+            **dict.fromkeys(("mask_cells", "bias"), Axes(-4, -3)),
             "page_table": Axes(-2),
             "cache_seqlens": Axes(-1),
         }

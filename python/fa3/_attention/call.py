@@ -7,6 +7,7 @@ import torch
 from .._base.descales import Descale
 
 NO_WINDOW = (-1, -1)
+BIAS = -1  # as `learned`
 
 
 class Call(NamedTuple):
@@ -42,6 +43,7 @@ class Call(NamedTuple):
     num_splits: int = 0
     batch_invariant: bool = False
 
+    bias: torch.Tensor | None = None
     dropout_p: float = 0.0
     dropout_seed: torch.Tensor | None = None  # drawn for each call that has dropout, and kept for its backward pass
 
@@ -53,6 +55,9 @@ class Call(NamedTuple):
     lse: torch.Tensor | None = None
     dout: torch.Tensor | None = None
     dlse: torch.Tensor | None = None
+    # Which of `listed` gets a gradient next. That takes the row terms, which the backward call then returns.
+    learned: int | None = None
+    delta: torch.Tensor | None = None
 
     # `attend` takes objects apart, since plans and operators know only tensors and plain values.
     mask_cells: torch.Tensor | None = None  # of a PackedMask, whose bits are then `mask`
@@ -60,6 +65,10 @@ class Call(NamedTuple):
     mask_shape: tuple[int, ...] | None = None
     v_size: tuple[int, int] | None = None  # the keys and the head dim of a TransposedV, whose data is then `v`
     listed: tuple[torch.Tensor, ...] = ()  # what score_mod and mask_mod read
+
+    def recomputes_row_terms(self) -> bool:
+        """As `Problem` has it, for a backward call."""
+        return bool(self.precise_gradients or self.fp8)
 
     def is_ragged(self) -> bool:
         return self.kind == "ragged" or self.cu_seqlens_q is not None

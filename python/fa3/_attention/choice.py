@@ -141,6 +141,7 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     packed = split or sequences.ragged or packing > 1
     features = Features(
         **problem.switches(),
+        bias_in_squares=problem.copies_bias,
         packed=packed,
         split=split,
         gathered=gathered and not unpages,

@@ -22,12 +22,13 @@ from .problem import Problem, check_call
 class BackwardProblem(NamedTuple):
     forward: Problem
     upstream: Upstream
+    returns_row_terms: bool
 
 
 class Backward(AttentionOperation):
-    """Its results are the gradients of Q, K, V and the sinks."""
+    """Its results are the gradients of Q, K, V and the sinks; and if asked for, a recomputed LSE and the delta."""
 
-    name, result_count, has_gradients = "attention_backward", 4, True
+    name, result_count, has_gradients = "attention_backward", 6, True
 
     def execute(self, call: Call, below_dispatcher: bool = False) -> Results:
         # Where a graph of the backward pass is being built, the operator's node refuses to be differentiated.
@@ -40,33 +41,41 @@ class Backward(AttentionOperation):
     def check(self, call: Any) -> BackwardProblem:
         problem = check_call(changed(call, out=None))
         view, lse, dlse = problem.inputs.layout.view, call.lse.with_axes(3), call.dlse and call.dlse.with_axes(3)
-        return BackwardProblem(problem, Upstream(view(call.dout), view(call.out), lse, dlse))
+        return BackwardProblem(problem, Upstream(view(call.dout), view(call.out), lse, dlse), call.learned is not None)
 
     def plan(self, problem: BackwardProblem, builder: PlanBuilder) -> tuple[Spec | None, ...] | None:
-        (forward, upstream), layout = problem, problem.forward.inputs.layout
+        (forward, upstream, returns_row_terms), layout = problem, problem.forward.inputs.layout
         if forward.is_empty:
             return None
         layouts = (layout.result(spec, spec.shape[3]) for spec in forward.inputs[:3])
         gradients = [builder.new(shape, forward.inputs.dtype, strides) for shape, strides in layouts]
-        delta = forward.weights.sinks and builder.new(upstream.lse.shape, torch.float32)
-        plan_backward(forward.prepared(builder), upstream, [layout.view(each) for each in gradients], delta, builder)
-        return *gradients, delta
+        wanted = returns_row_terms and forward.recomputes_row_terms, returns_row_terms or forward.weights.sinks
+        lse, delta = (builder.new(forward.lse_shape, torch.float32) if each else None for each in wanted)
+        plan_backward(forward.prepared(builder), upstream, [*map(layout.view, gradients)], lse, delta, builder)
+        return *gradients, lse, delta
 
     def run(self, planned: Planned, call: Call, tensors: Tensors) -> Results:
-        (forward, upstream), plan, _ = planned
+        (forward, upstream, returns_row_terms), plan, _ = planned
         if plan:
-            dq, dk, dv, delta = plan.run(tensors)
+            *gradients, lse, delta = plan.run(tensors)
         else:
-            dq, dk, dv, delta = differentiate_in_pytorch(forward, tensors, *(x and x.bind(tensors) for x in upstream))
-        return dq, dk, dv, None if call.sinks is None else sinks_gradient(call.sinks, upstream.lse.bind(tensors), delta)
+            *gradients, lse, delta = differentiate_in_pytorch(
+                forward, tensors, *(x and x.bind(tensors) for x in upstream)
+            )
+        dsinks = None if call.sinks is None else sinks_gradient(call.sinks, upstream.lse.bind(tensors), delta)
+        if not returns_row_terms:
+            return *gradients, dsinks, None, None
+        return *gradients, dsinks, lse if forward.recomputes_row_terms else None, delta
 
     def fake(self, call: Call) -> Results:
-        return tuple([None if x is None else x.new_empty(x.shape) for x in (call.q, call.k, call.v, call.sinks)])
+        rows = None if call.learned is None else call.lse
+        likes = call.q, call.k, call.v, call.sinks, rows if call.recomputes_row_terms() else None, rows
+        return tuple([None if x is None else x.new_empty(x.shape) for x in likes])
 
     def differentiable_fields(self, call: Call) -> Collection[str]:
         return self.call_type._fields
 
-    def gradients(self, call: Call, results: Results, grads: Results) -> dict[str, Any]:
+    def gradients(self, call: Call, results: Results, grads: Results, needs: Call) -> dict[str, Any]:
         raise NotImplementedError(
             "fa3's attention has no second derivative: its backward pass cannot be differentiated"
         )
@@ -93,11 +102,6 @@ def known_gradients(form: Form, settings: tuple[Any, ...], saved: Tensors, grads
     own_form, pick = _backward_form(form)
     tensors = pick((*saved, dout))
     planned = BACKWARD.known_plan(own_form, settings, tensors, False)
-    if (
-        not planned
-        or not planned.plan
-        or planned.problem.forward.weights.sinks
-        or torch.are_deterministic_algorithms_enabled()
-    ):
+    if not planned or not planned.plan or torch.are_deterministic_algorithms_enabled():
         return None
     return planned.plan.run(tensors)[:3]

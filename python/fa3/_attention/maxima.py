@@ -34,8 +34,8 @@ class ForwardWithMaxima(Forward):
         out, lse = super().fake(call)
         return out, lse, torch.empty_like(lse)
 
-    def gradients(self, call: Call, results: Results, grads: Results) -> dict[str, Any]:
-        return super().gradients(call, results[:2], grads[:2])
+    def gradients(self, call: Call, results: Results, grads: Results, needs: Call) -> dict[str, Any]:
+        return super().gradients(call, results[:2], grads[:2], needs)
 
     @staticmethod
     def quick_gradients(form: Form, settings: tuple[Any, ...], saved: Tensors, grads: Results) -> Results | None:

@@ -10,6 +10,7 @@ from .._base.plan import PlanBuilder
 from .._base.spec import Spec
 from .._operations.transpose import plan_transpose
 from .choice import choose
+from .kernels.bias_squares import with_bias_in_squares
 from .kernels.decode import launch_decode, plan_decode
 from .kernels.forward import ForwardChoice, plan_forward
 from .kernels.quantize import plan_quantize
@@ -52,6 +53,8 @@ def _plan_passes_and_forward(
     beside: Callable[[], None] | None,
 ) -> None:
     inputs, sequences, variant = problem.inputs, problem.sequences, choice.variant
+    if variant.features.bias_in_squares:
+        problem = with_bias_in_squares(problem, False, builder)
     if choice.unpages:
         problem = plan_unpage(problem, variant.storage, choice.decode_queries, builder)
     elif variant.quantized:

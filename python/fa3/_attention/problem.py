@@ -7,14 +7,16 @@ from .._base.dtypes import output_dtype
 from .._base.plan import PlanBuilder
 from .._base.rows import GROUP_ROWS, TILE_ROWS
 from .._base.sizes import ceil_div
-from .._base.spec import Operand, Spec
+from .._base.spec import Operand, Spec, Tensors
 from .inputs import Inputs, check_inputs
+from .policies.bias import SQUARE
 from .policies.scores import Scores, check_scores
-from .policies.sequences import Sequences, check_sequences
+from .policies.sequences import Sequences, check_lengths_covered, check_sequences
 from .policies.visibility import Visibility, check_visibility
 from .policies.weights import Weights, check_weights
 
 MOST_PACKED_ROWS = 2**30
+_FEWEST_BIAS_READS = 4  # of each element, for which a copy in squares pays
 
 
 class Problem(NamedTuple):
@@ -36,12 +38,22 @@ class Problem(NamedTuple):
     @property
     def centred(self) -> tuple[bool, bool]:
         """Whether `fp8=True` may take the means out of K and V. Under dropout a row's weights do not add up to one."""
-        return not self.scores.transforms, not self.weights.dropout
+        return not self.scores.has_slope, not self.weights.dropout
 
     @property
     def is_empty(self) -> bool:
         """No query sees a key, so there is nothing to launch."""
-        return self.inputs.are_empty or self.sequences.count == 0 or self.visibility.hides_everything
+        hides_everything = self.visibility.hides_everything or bool(self.scores.bias and 0 in self.scores.bias.shape)
+        return self.inputs.are_empty or self.sequences.count == 0 or hides_everything
+
+    @property
+    def copies_bias(self) -> bool:
+        """Whether the forward and the backward kernel read the bias in squares."""
+        if self.scores.bias is None:
+            return False
+        batch, heads, queries, keys = self.scores.bias.values.shape
+        is_shared = self.sequences.count * self.inputs.heads >= _FEWEST_BIAS_READS * batch * heads
+        return is_shared and queries >= GROUP_ROWS and keys >= SQUARE
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
@@ -53,7 +65,7 @@ class Problem(NamedTuple):
         queries, group = self.inputs.queries, self.inputs.group
         if group == 1 or queries * group > MOST_PACKED_ROWS:
             return 1
-        if self.weights.dropout:  # a thread's two rows draw their bits together, as queries of one head
+        if self.weights.dropout or self.copies_bias:  # both come in squares of one head's queries
             return 1
         # A tile would visit the blocks of all its heads. A paged request's bits must not depend on the batch's shape.
         if self.visibility.differs_by_head and (queries > GROUP_ROWS or self.sequences.paged):
@@ -72,8 +84,15 @@ class Problem(NamedTuple):
         """With what the policies read in the form that kernels take, which may take copies or launches."""
         sequences, visibility = self.sequences.prepared(builder), self.visibility.prepared(builder)
         return Problem(
-            self.inputs, sequences, visibility, self.scores.prepared(), self.weights.prepared(builder), *self[5:]
+            self.inputs, sequences, visibility, self.scores.prepared(builder), self.weights.prepared(builder), *self[5:]
         )
+
+    def check_values(self, tensors: Tensors) -> None:
+        """Of a ragged or paged call."""
+        lengths = self.sequences.check_values(self.inputs, tensors, self.visibility.first_key)
+        self.visibility.check_values(lengths)
+        if self.scores.bias:
+            check_lengths_covered("bias", self.scores.bias.shape[2:], lengths)
 
     def switches(self) -> dict[str, Any]:
         return self.sequences.switches() | self.visibility.switches() | self.scores.switches() | self.weights.switches()
@@ -92,7 +111,8 @@ def check_call(call: Any) -> Problem:
     visibility, scores = check_visibility(call, inputs, sequences), check_scores(call, inputs, sequences)
     weights, deterministic = check_weights(call, inputs, sequences), check_flag("deterministic", call.deterministic)
     precise = check_flag("precise_gradients", call.precise_gradients)
-    differentiable = any(x is not None and x.requires_grad for x in (call.q, call.k, call.v, call.sinks))
+    tensors = (call.q, call.k, call.v, call.sinks, call.bias, *call.listed)
+    differentiable = any(x is not None and x.requires_grad for x in tensors)
     needs_lse = check_flag("return_lse", call.return_lse) or differentiable
     if call.out is not None:
         check_out(call.out, call.q, inputs.value_dim, differentiable)

@@ -37,7 +37,7 @@ class Refills:
 
     def _offer_to_grow(self, signature: Signature, planned: Planned) -> None:
         problem: Problem = planned.problem
-        is_simple = not (problem.sequences.listed or problem.visibility.masked or problem.out)
+        is_simple = not (problem.sequences.listed or problem.visibility.masked or problem.scores.bias or problem.out)
         grows = is_simple and decodes_only(problem) and _may_grow(problem, problem.inputs.keys)
         if grows and problem.inputs.k.is_addressable and problem.inputs.v.is_addressable:
             remember(self._by_family, _without_keys(signature), planned)

@@ -20,15 +20,17 @@ from .._hooks.record import record
 from .._operations.masks import PackedMask, is_block_mask, pack_mask
 from .._operations.transpose import TransposedV
 from .base import AttentionOperation
-from .call import Call
+from .call import BIAS, Call
 from .cpu.forward import attend_in_pytorch
 from .gradients import BACKWARD, known_gradients
+from .learned import LEARNED
 from .planner import plan_attention
 from .policies.visibility import check_window_type
 from .problem import Problem, check_call, check_out
 from .refill import Refills
 
 _SCORE_MOD = Call._fields.index("score_mod")
+_DIFFERENTIABLE = ("q", "k", "v", "sinks", "bias", "listed")
 
 
 def attend(call: Call) -> Any:
@@ -99,8 +101,7 @@ class Forward(AttentionOperation):
     def run(self, planned: Planned, call: Call, tensors: Tensors) -> Results:
         problem, plan, _ = planned
         if call.kind is not None and reads_values(call.q):
-            visibility = problem.visibility
-            visibility.check_values(problem.sequences.check_values(problem.inputs, tensors, visibility.first_key))
+            problem.check_values(tensors)
         if call.out is None:
             return plan.run(tensors) if plan else attend_in_pytorch(problem, tensors)
         if plan and not overlaps_inputs(tensors, (problem.out.number,), plan.spans):
@@ -135,13 +136,22 @@ class Forward(AttentionOperation):
         return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
 
     def differentiable_fields(self, call: Call) -> Collection[str]:
-        return () if call.kind == "paged" or getattr(call.q, "dtype", None) == FP8 else ("q", "k", "v", "sinks")
+        return () if call.kind == "paged" or getattr(call.q, "dtype", None) == FP8 else _DIFFERENTIABLE
 
-    def gradients(self, call: Call, results: Results, grads: Results) -> dict[str, Any]:
+    def gradients(self, call: Call, results: Results, grads: Results, needs: Call) -> dict[str, Any]:
         (out, lse), (dout, dlse) = results, grads
         dout = torch.zeros_like(out) if dout is None else dout
-        dq, dk, dv, dsinks = BACKWARD.execute(changed(call, out=out, lse=lse, dout=dout, dlse=dlse))
-        return {"q": dq, "k": dk, "v": dv, "sinks": None if call.sinks is None else dsinks}
+        learns = needs.bias or any(needs.listed)
+        call = changed(call, out=out, lse=lse, dout=dout, dlse=dlse, learned=BIAS if learns else None)
+        dq, dk, dv, dsinks, exact_lse, delta = BACKWARD.execute(call)
+        found = {"q": dq, "k": dk, "v": dv, "sinks": None if call.sinks is None else dsinks}
+        if learns:
+            call = changed(call, lse=exact_lse if call.recomputes_row_terms() else lse, delta=delta)
+            found["bias"], *found["listed"] = (
+                LEARNED.execute(changed(call, learned=number))[0] if needed else None
+                for number, needed in enumerate((needs.bias, *needs.listed), BIAS)
+            )
+        return found
 
     quick_gradients = staticmethod(known_gradients)
 

@@ -31,9 +31,12 @@ def _keep(ctx: Any, recipe: _Recipe, tensors: tuple[torch.Tensor, ...], results:
 def _backward(ctx: Any, *grads: torch.Tensor | None) -> Results:
     recipe, saved = ctx.recipe, ctx.saved_tensors
     operation, form, settings, count = recipe.operation, recipe.form, recipe.settings, len(saved) - len(grads)
-    if found := operation.quick_gradients(form, settings, saved, grads):
+    needs = ctx.needs_input_grad[2:]
+    if not any(needs[3:]) and (found := operation.quick_gradients(form, settings, saved, grads)):
         return None, None, *found, *(None,) * (count - len(found))
-    by_name = operation.gradients(form.assemble(settings, saved[:count]), saved[count:], grads)
+    by_name = operation.gradients(
+        form.assemble(settings, saved[:count]), saved[count:], grads, form.assemble(settings, needs)
+    )
     return None, None, *form.in_order(by_name, count)
 
 

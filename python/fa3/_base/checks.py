@@ -32,8 +32,9 @@ def check_tensor(name: str, tensor: Any, differentiable: bool = False) -> None:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
     if tensor.requires_grad and not differentiable and torch.is_grad_enabled():
         raise NotImplementedError(
-            f"{name} requires a gradient, but fa3 differentiates only the 16-bit q, k and v of forward and "
-            f"forward_varlen, their sinks, and merge_states. Call it under torch.no_grad(), or detach {name}"
+            f"{name} requires a gradient, but fa3 differentiates only merge_states, and in 16-bit calls of forward and "
+            "forward_varlen q, k, v, sinks, bias and what score_mod reads. "
+            f"Call it under torch.no_grad(), or detach {name}"
         )
     if has_tangent(tensor):
         raise NotImplementedError(f"{name} requires a gradient in forward mode, but fa3 has only a backward pass")

@@ -61,12 +61,15 @@ class Operation(Generic[CallT]):
     def differentiable_fields(self, call: CallT) -> Collection[str]:
         return ()
 
-    def gradients(self, call: CallT, results: Results, grads: Results) -> dict[str, Any]:
-        """By field. The gradient of a result that was not used is None."""
+    def gradients(self, call: CallT, results: Results, grads: Results, needs: CallT) -> dict[str, Any]:
+        """By field. The gradient of a result that was not used is None.
+
+        In place of each tensor, `needs` tells whether its gradient is asked for.
+        """
         raise NotImplementedError
 
     def quick_gradients(self, form: Form, settings: tuple[Any, ...], saved: Tensors, grads: Results) -> Results | None:
-        """Those of its first tensors, without putting the call together again; or None to leave it to `gradients`.
+        """Those of its first three tensors, without assembling the call again; or None to leave it to `gradients`.
 
         `saved` has the call's tensors, and then its results.
         """

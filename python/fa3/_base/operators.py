@@ -112,7 +112,10 @@ class Operator:
     def _backward(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
         saved, count = ctx.saved_tensors, len(self._tensor_fields)
         listed, results = saved[count : -len(grads)], saved[-len(grads) :]
-        found = self._operation.gradients(self.unflatten((*saved[:count], listed, *ctx.constants)), results, grads)
+        needs = self.unflatten((*ctx.needs_input_grad[: count + 1], *ctx.constants))
+        found = self._operation.gradients(
+            self.unflatten((*saved[:count], listed, *ctx.constants)), results, grads, needs
+        )
         # An empty list counts as a list of tensors.
         unused: Any = ([] if isinstance(each, list) and not each else None for each in ctx.constants)
         return *map(found.get, self._tensor_fields), list(found.get("listed", [None] * len(listed))), *unused

@@ -81,6 +81,10 @@ class PlanBuilder:
             buffer.shape, buffer.strides, dtype, self._device, placeholder(self._inputs + len(self._buffers) - 1)
         )
 
+    def zeros(self, size: int, dtype: torch.dtype) -> Spec:
+        """A copy of no elements, which is padded."""
+        return self.new((size,), dtype, source=Spec((0,), (1,), dtype, self._device, placeholder(0)))
+
     def scratch(self, shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> Spec:
         """Memory that only kernels use. All of it is one allocation."""
         self._scratch = self._scratch or self.new((0,), torch.uint8)

@@ -65,6 +65,11 @@ class Spec(NamedTuple):
         missing = count - len(self.shape)
         return self.viewed((1,) * missing + tuple(self.shape), (0,) * missing + self.strides) if missing else self
 
+    def without_repeats(self) -> "Spec":
+        """With `expand` undone."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return self.viewed([min(size, 1) if stride == 0 else size for size, stride in axes], self.strides)
+
     def bind(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """This view of the real tensor."""
         return tensors[self.number].detach().as_strided(self.shape, self.strides)

@@ -10,7 +10,8 @@ from .._base.spec import Spec, Tensors
 from .cpp import Hook
 from .lower import lower
 from .numbers import Number, with_parameters
-from .steps import MOST_AXES, MOST_TENSORS, STORED_TYPES, Step, evaluate
+from .slope import slope_steps
+from .steps import MOST_AXES, MOST_TENSORS, STORED_TYPES, Step, bounded, evaluate
 
 CAPTURED_NAME = "a tensor in score_mod"
 _PARAMETER_TYPES = {torch.float32: ctypes.c_float, torch.int64: ctypes.c_int64}
@@ -56,9 +57,25 @@ class BoundHook(NamedTuple):
         for index, number in enumerate(self.numbers):
             setattr(params, f"{prefix}number{index}", number)
 
+    def loads_of(self, number: int) -> list[int]:
+        """The steps that read one of the captured tensors."""
+        return [place for place, step in enumerate(self.steps) if step.op == "load" and step.detail[0] == number]
+
     def evaluate(self, tensors: Tensors, *inputs: torch.Tensor) -> torch.Tensor:
-        """On the CPU."""
+        """On the CPU, as are the methods below."""
         return evaluate(self.steps, [spec.bind(tensors) for spec in self.captured], *inputs)
+
+    def slopes(self, tensors: Tensors, inputs: Tensors, by: int = 0) -> torch.Tensor:
+        return self._replace(steps=slope_steps(self.steps, by)).evaluate(tensors, *inputs)
+
+    def elements(self, tensors: Tensors, inputs: Tensors, load: int) -> torch.Tensor:
+        """Which ones a step reads, counted as in a contiguous tensor."""
+        step, found = self.steps[load], torch.zeros((), dtype=torch.int64, device="cpu")
+        for operand, size in zip(step.operands, self.captured[step.detail[0]].shape, strict=False):
+            found = found * size + bounded(
+                self._replace(steps=self.steps[: operand + 1]).evaluate(tensors, *inputs), size
+            )
+        return found
 
 
 def bind(text: str, listed: tuple[Spec, ...], device: torch.device) -> BoundHook:

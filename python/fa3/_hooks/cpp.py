@@ -92,19 +92,32 @@ def _is_heavy(steps: tuple[Step, ...]) -> bool:
     return len(per_score) > _MOST_LIGHT_STEPS or any(steps[number].op == "load" for number in per_score)
 
 
-@functools.lru_cache(maxsize=512)
-def write_hook(steps: tuple[Step, ...], name: str = "UserScoreMod", prefix: str = "") -> Hook:
+def _struct(name: str, steps: tuple[Step, ...], prefix: str, kind: str, result: str) -> str:
     columns, lines = _Columns(), []
     for number, step in enumerate(steps):
         value = f"{STORED_TYPES[step.kind]}({_expression(step, columns, prefix)})"
         lines.append(f"    [[maybe_unused]] auto const v{number} = {value};\n")
         columns.follow(number, step)
-    source = (
+    return (
         f"struct {name} {{\n"
         "  template <class Params>\n"
-        "  static CUTE_DEVICE float apply(Params const& params, float score, int batch, int head, int query, int key,\n"
-        "                                 int column) {\n"
-        f"{''.join(lines)}    return v{len(steps) - 1};\n  }}\n}};\n"
+        f"  static CUTE_DEVICE {kind} apply(Params const& params, float score, int batch, int head, int query,\n"
+        "      int key, int column) {\n"
+        f"{''.join(lines)}    return {result};\n  }}\n}};\n"
     )
+
+
+@functools.lru_cache(maxsize=512)
+def write_hook(steps: tuple[Step, ...], name: str = "UserScoreMod", prefix: str = "") -> Hook:
+    source = _struct(name, steps, prefix, "float", f"v{len(steps) - 1}")
     tensors = len({step.detail[0] for step in steps if step.op == "load"})
     return Hook(source, prefix, tensors, tuple(step.kind for step in steps if step.op == "parameter"), _is_heavy(steps))
+
+
+def write_element(steps: tuple[Step, ...], load: int) -> str:
+    """A struct that tells which element a step of a score_mod reads, counted as in a contiguous tensor."""
+    element = "0ull"
+    for axis, index in enumerate(steps[load].operands):
+        size = f"params.captured{steps[load].detail[0]}.size{axis}"
+        element = f"({element}) * {size} + ops::bounded(v{index}, {size})"
+    return _struct("UserElement", steps[:load], "", "uint64_t", element)

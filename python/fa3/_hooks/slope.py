@@ -1,4 +1,4 @@
-"""The derivative of a score_mod by its score, as more steps."""
+"""The derivative of a score_mod by its score or by an element that it loads, as more steps."""
 
 import functools
 import math
@@ -68,11 +68,11 @@ def _slope_of(lowering: Lowering, step: Step, result: Value, operands: list[Valu
 
 
 @functools.lru_cache(maxsize=512)
-def slope_steps(steps: tuple[Step, ...]) -> tuple[Step, ...]:
-    """They read the same tensors, and the last is the slope."""
+def slope_steps(steps: tuple[Step, ...], by: int = 0) -> tuple[Step, ...]:
+    """By the value of a step. They read the same tensors, and the last is the slope."""
     lowering, slopes = Lowering(), {}
     lowering.steps = list(steps)
-    slopes[0] = lowering.scalar(1.0)
+    slopes[by] = lowering.scalar(1.0)
     for number, step in enumerate(steps):
         if step.kind == torch.float32 and step.op not in FLAT and any(index in slopes for index in step.operands):
             operands = [Value(index, steps[index].kind) for index in step.operands]

@@ -125,11 +125,22 @@ def kind_of(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype if dtype in KINDS else torch.int32
 
 
+def inputs_behind(steps: tuple[Step, ...], number: int) -> set[str]:
+    """The names of those that a step's value depends on."""
+    found: list[set[str]] = []
+    for step in steps[: number + 1]:
+        found.append({step.detail} if step.op == "input" else set().union(*(found[index] for index in step.operands)))
+    return found[number]
+
+
+def bounded(index: torch.Tensor, size: int) -> torch.Tensor:
+    """As in hopper/score_ops.cuh."""
+    wrapped = index.long() + (index < 0) * size
+    return wrapped.where((wrapped >= 0) & (wrapped < size), size - 1)
+
+
 def _load(tensor: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
-    if not indices:
-        return tensor.reshape(())
-    wrapped = (index.long() + (index < 0) * size for index, size in zip(indices, tensor.shape, strict=True))
-    return tensor[tuple(at.where((at >= 0) & (at < size), -1) for at, size in zip(wrapped, tensor.shape, strict=True))]
+    return tensor[tuple(map(bounded, indices, tensor.shape))] if indices else tensor.reshape(())
 
 
 def evaluate(steps: tuple[Step, ...], tensors: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:

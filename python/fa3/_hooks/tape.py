@@ -88,11 +88,17 @@ def _write_number(value: Any) -> str:
     return f"['float','{float(value)}']"
 
 
+def is_host_scalar(tensor: torch.Tensor) -> bool:
+    """One that needs a gradient stays a tensor, which the checks then refuse."""
+    is_learned = tensor.requires_grad and torch.is_grad_enabled()
+    return tensor.ndim == 0 and tensor.is_cpu and not tensor.is_complex() and not is_learned
+
+
 def with_host_scalars_read(text: str, tensors: tuple[torch.Tensor, ...]) -> tuple[str, tuple[torch.Tensor, ...]]:
     """PyTorch lets a CPU tensor with no axes meet CUDA tensors. No kernel could read one, so it becomes a number."""
     kept: list[torch.Tensor] = []
     for number, tensor in enumerate(tensors):
-        is_number = tensor.ndim == 0 and tensor.is_cpu and not tensor.is_complex()
+        is_number = is_host_scalar(tensor)
         text = text.replace(
             _write_tensor(number), _write_number(tensor.item()) if is_number else _write_tensor(len(kept))
         )

@@ -154,7 +154,7 @@ class Merge(Operation[MergeCall]):
     def differentiable_fields(self, call: MergeCall) -> Collection[str]:
         return "outs", "lses", "listed"
 
-    def gradients(self, call: MergeCall, results: Results, grads: Results) -> dict[str, Any]:
+    def gradients(self, call: MergeCall, results: Results, grads: Results, needs: MergeCall) -> dict[str, Any]:
         (out, lse), (outs, lses) = results, call.stacked()
         dout, dlse = (torch.zeros_like(x) if grad is None else grad for x, grad in zip(results, grads, strict=True))
         present = lses != -torch.inf

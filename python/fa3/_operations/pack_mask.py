@@ -37,16 +37,10 @@ def pack_mask_program() -> Program:
 def check_boolean_mask(mask: Any) -> None:
     check_tensor("mask", mask)
     if mask.dtype != torch.bool:
-        raise TypeError(f"mask has dtype {mask.dtype}, but must be torch.bool; add a bias with score_mod")
+        raise TypeError(f"mask has dtype {mask.dtype}, but must be torch.bool; pass an additive mask as bias")
     if mask.ndim > 4 or any(size > MAX_LENGTH for size in mask.shape):
         raise ValueError(f"mask has shape {tuple(mask.shape)}, but must broadcast to (batch, heads, seq_q, seq_k)")
     check_device("mask", mask.device)
-
-
-def without_repeats(mask: Spec) -> Spec:
-    """With four axes, and with `expand` undone."""
-    sizes = [min(size, 1) if stride == 0 else size for size, stride in zip(mask.shape, mask.strides, strict=True)]
-    return mask.viewed(sizes, mask.strides).with_axes(4)
 
 
 def _packed_shapes(shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:

@@ -21,6 +21,7 @@ FEATURES = (
     "softcap",
     "sinks",
     "mask",
+    "bias",
     "dropout",
     "max_logit",
     "paged",
@@ -51,9 +52,9 @@ def precompile(
         dtypes: those of the inputs. None means all.
         head_dims: numbers, or pairs of Q's and V's. None means 64, 128 and 256.
         causal: None means both.
-        features: what the calls use together, out of "varlen", "window_size", "softcap", "sinks", "mask", "dropout",
-            "max_logit", "paged", "backward", "deterministic" and "precise_gradients". "merge_states", "sampling" and
-            "segment_gemm" add those kernels.
+        features: what the calls use together, out of "varlen", "window_size", "softcap", "sinks", "mask", "bias",
+            "dropout", "max_logit", "paged", "backward", "deterministic" and "precise_gradients". "merge_states",
+            "sampling" and "segment_gemm" add those kernels. A bias may be float32 or have the output's dtype.
         cache_dtype: that of a paged FP8 cache.
         fp8, fast_softmax: add the kernels for those options of `forward`.
         jobs: by default, one for each core.

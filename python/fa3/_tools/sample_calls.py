@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._attention.call import NO_WINDOW, Call
+from .._attention.call import BIAS, NO_WINDOW, Call
 from .._attention.gradients import BACKWARD
+from .._attention.learned import LEARNED
 from .._attention.maxima import WITH_MAXIMA
 from .._attention.run import FORWARD
-from .._base.dtypes import FLOATS, FP8, FP8_STORAGE, SIXTEEN_BITS
+from .._base.dtypes import FLOATS, FP8, FP8_STORAGE, SIXTEEN_BITS, output_dtype
 from .._base.operation import Operation
 from .._base.plan import Gpu
 from .._base.spec import Spec, contiguous_strides
@@ -102,12 +103,23 @@ def _attention(usage: Usage) -> Iterator[Sample]:
         )
         if "dropout" in features and "paged" not in features:
             call = call._replace(dropout_p=0.5, dropout_seed=_tensor(torch.int64, 1))
-        for mask_heads in {1, heads} if "mask" in features else (0,):
-            masked = call._replace(mask=_tensor(torch.bool, mask_heads, 1, 1)) if mask_heads else call
+        masks = [_tensor(torch.bool, each, 1, 1) for each in {1, heads}] if "mask" in features else [None]
+        for mask, bias in itertools.product(masks, _biases(usage, call)):
+            masked = call._replace(mask=mask, bias=bias)
             yield WITH_MAXIMA if "max_logit" in features and "paged" not in features else FORWARD, masked
             if features & _BACKWARD_FEATURES and is_wide and "paged" not in features:
                 out = _tensor(usage.dtype, *call.q.shape[:-1], usage.value_dim)
-                yield BACKWARD, masked._replace(out=out, dout=out, lse=_tensor(torch.float32, heads, call.q.shape[-3]))
+                rows = _tensor(torch.float32, heads, call.q.shape[-3])
+                yield BACKWARD, masked._replace(out=out, dout=out, lse=rows)
+                if bias:
+                    yield LEARNED, masked._replace(dout=out, lse=rows, delta=rows, learned=BIAS)
+
+
+def _biases(usage: Usage, call: Call) -> list[Any]:
+    if "bias" not in usage.features or "paged" in usage.features:
+        return [None]
+    shapes = itertools.product({1, call.q.shape[-2]}, call.q.shape[-3:-2], call.k.shape[-3:-2])
+    return [_tensor(dtype, *shape) for shape in shapes for dtype in (torch.float32, output_dtype(usage.dtype))]
 
 
 def _around_the_cache(usage: Usage) -> Iterator[Sample]:

@@ -150,7 +150,7 @@ class _RingAttention(torch.autograd.Function):
             own = []
             if call is not None:
                 upstream = {"out": out[:, rows], "dout": dout[:, rows], "lse": lse[..., rows], "dlse": dlse[..., rows]}
-                own_dq, *own, _ = BACKWARD.execute(changed(call, **upstream))
+                own_dq, *own = BACKWARD.execute(changed(call, **upstream))[:3]
                 dq[:, rows] += own_dq
             # The sums of dK and dV follow their shard, and one more step brings them home.
             sums = arrival() if arrival else [x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v)]

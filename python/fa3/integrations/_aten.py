@@ -17,7 +17,7 @@ from .._base.checks import is_hopper
 from .._base.dtypes import SIXTEEN_BITS
 from .._base.operation import remember
 from .._base.plan import LoadedPlan
-from .._base.signature import Signature, changed, signature_of
+from .._base.signature import PLAIN_TYPES, Signature, changed, signature_of
 from .._base.sizes import MAX_HEAD_DIM
 from .._base.spec import Tensors
 from .._base.torch_private import is_intercepted
@@ -37,10 +37,11 @@ def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **
     dispatcher's call into Python uses up what fa3 saves on the host, so a known call goes straight to its plan.
 
     Calls with dropout are taken here with their gradients, or not at all. Below, one pass might run on fa3 and the
-    other on PyTorch, which draws other bits.
+    other on PyTorch, which draws other bits. Calls with a mask are taken with their gradients too, since below a
+    boolean one has become additive, and a learned one goes to another back end.
     """
     has_mask = bool(rest) and rest[0] is not None
-    if not type(q) is type(k) is type(v) is torch.Tensor or (has_mask and type(rest[0]) is not torch.Tensor):
+    if not type(q) is type(k) is type(v) is torch.Tensor or (has_mask and type(rest[0]) not in PLAIN_TYPES):
         return None
     if is_intercepted():
         return None
@@ -54,7 +55,7 @@ def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **
     if (call := _sdpa_call(q, k, v, *rest, **options)) is None:
         return None
     try:
-        if call.dropout_p:
+        if call.dropout_p or _needs_gradient(*tensors):
             return FORWARD.execute(with_dropout(call, call.dropout_p))[0]
         out = FORWARD.execute(call, True)[0]
     except (TypeError, ValueError):  # PyTorch broadcasts more, and has its own words for what is wrong
@@ -62,6 +63,10 @@ def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **
     if planned := FORWARD.known_plan(*FORWARD.take_apart(call), False):
         remember(_SDPA_PLANS, signature, planned.plan)
     return out
+
+
+def _needs_gradient(*tensors: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def _sdpa_call(
@@ -74,15 +79,16 @@ def _sdpa_call(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call | None:
-    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled() and not dropout:
+    if mask is None and not dropout and _needs_gradient(q, k, v):
         return None
     if not q.ndim == k.ndim == v.ndim == 4 or not _accepts(q, v, 0):
         return None
     if (q.shape[1] != k.shape[1] and not enable_gqa) or (causal and q.shape[2] != k.shape[2]):
         return None
-    if mask is not None and (causal or mask.dtype != torch.bool):
+    if mask is not None and (causal or mask.dtype not in (torch.bool, torch.float32, q.dtype)):
         return None
-    return Call(q, k, v, causal, scale, mask=mask, dropout_p=dropout, heads_first=True, keeps_strides=True)
+    mask, bias = (None, mask) if mask is not None and mask.is_floating_point() else (mask, None)
+    return Call(q, k, v, causal, scale, mask=mask, bias=bias, dropout_p=dropout, heads_first=True, keeps_strides=True)
 
 
 def _gradients(call: Call, dout: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Tensors:
@@ -141,9 +147,9 @@ def _cudnn_forward(
     scale: float | None = None,
     **options: Any,
 ) -> tuple[Any, ...] | None:
-    if not _accepts(q, v, dropout, bias, debug, *options.values()):
+    if not _accepts(q, v, dropout, bias if causal else None, debug, *options.values()):
         return None
-    out, lse = FORWARD.execute(top_left_call(q, k, v, causal, scale), True)
+    out, lse = FORWARD.execute(changed(top_left_call(q, k, v, causal, scale), bias=bias), True)
     seeds = (q.new_empty((), dtype=torch.long) for _ in range(2))
     return out, lse.unsqueeze(3), None, None, q.shape[2], k.shape[2], *seeds, None
 
@@ -158,9 +164,9 @@ def _for_all_tokens(gradient: torch.Tensor, tensor: torch.Tensor) -> torch.Tenso
 
 def _cudnn_backward(dout: torch.Tensor, *rest: Any, scale: float | None = None, **options: Any) -> Tensors | None:
     q, k, v, out, lse, _, _, bias, *_, dropout, causal = rest
-    if not _accepts(q, v, dropout, bias, *options.values()):
+    if not _accepts(q, v, dropout, bias if causal else None, *options.values()):
         return None
-    found = _gradients(top_left_call(q, k, v, causal, scale), dout, out, lse.reshape(q.shape[:3]))
+    found = _gradients(changed(top_left_call(q, k, v, causal, scale), bias=bias), dout, out, lse.reshape(q.shape[:3]))
     return tuple(map(_for_all_tokens, found, (q, k, v)))
 
 

@@ -30,7 +30,7 @@ def flex_attention(
     Args:
         query, key, value: `(batch, heads, seq, dim)` in BF16, FP16 or FP8 e4m3. A batch of 1 in `key` and `value` is
             broadcast.
-        score_mod: as for `fa3.forward`. The tensors that it reads get no gradients.
+        score_mod: as for `fa3.forward`.
         block_mask: a `BlockMask`, or any `mask` of `fa3.forward`.
         scale: `dim ** -0.5` by default.
         enable_gqa: lets `key` and `value` have fewer heads.

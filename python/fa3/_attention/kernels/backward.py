@@ -21,6 +21,7 @@ from .backward_variant import (
     Phase,
     choose_backward_variant,
 )
+from .bias_squares import with_bias_in_squares
 from .features import shared_features
 from .short import prefers_short_backward, short_launch
 
@@ -38,10 +39,15 @@ class Upstream(NamedTuple):
 
 
 def plan_backward(
-    problem: Problem, upstream: Upstream, gradients: list[Spec], delta: Spec | None, builder: PlanBuilder
+    problem: Problem,
+    upstream: Upstream,
+    gradients: list[Spec],
+    exact_lse: Spec | None,
+    delta: Spec | None,
+    builder: PlanBuilder,
 ) -> None:
-    """The problem is prepared. Writes dQ, dK and dV, and each row's delta if there is a place for it."""
-    inputs, features, slope = problem.inputs, shared_features(problem.switches()), problem.scores.slope_hook()
+    """The problem is prepared. Writes dQ, dK and dV; and a recomputed LSE and the delta, if they have places."""
+    inputs, slope = problem.inputs, problem.scores.slope_hook()
     operands = [builder.readable(spec) for spec in (*inputs[:3], upstream.dout)]
     if prefers_short_backward(problem):
         launch = short_launch(problem, inputs.group, backward=True)
@@ -50,12 +56,15 @@ def plan_backward(
         _fill_saved(params, upstream, operands[3], builder)
         _fill_results(params, upstream, gradients, delta, builder)
         return builder.launch(params, launch)
+    features = shared_features(problem.switches() | {"bias_in_squares": problem.copies_bias})
     variant = choose_backward_variant(
         inputs.dtype, inputs.head_dim, inputs.value_dim, features, slope, problem.deterministic
     )
-    tiling, params = variant.tiling, _shared_params(problem, variant.program, variant.tiling.block_queries)
+    tiling = variant.tiling
+    main = with_bias_in_squares(problem, not tiling.wide, builder) if problem.copies_bias else problem
+    params = _shared_params(main, variant.program, tiling.block_queries)
     if problem.recomputes_row_terms:
-        params.lse, params.exact_delta = _plan_row_terms(problem, variant, operands, builder)
+        params.lse, params.exact_delta = _plan_row_terms(problem, variant, operands, exact_lse, builder)
     else:
         _fill_saved(params, upstream, operands[3], builder)
     _fill_results(params, upstream, gradients, delta, builder)
@@ -74,7 +83,7 @@ def plan_backward(
         Launch(prepare, max(blocks, 2 * params.divided_tiles)),
         Launch(variant.program, workers),
         Launch(finish, blocks + ceil_div(128 * params.divided_tiles * tiling.pieces, PASS_THREADS)),
-        **_tensor_maps(problem, tiling, operands, tiling.block_queries, tiling.tile_keys),
+        **tensor_maps(problem, tiling.padded_dims, operands, tiling.block_queries, tiling.tile_keys),
     )
 
 
@@ -102,8 +111,8 @@ def _shared_params(problem: Problem, program: Program, block_queries: int) -> An
     return params
 
 
-def _tensor_maps(problem: Problem, tiling: BackwardTiling, operands: list[Spec], queries: int, keys: int) -> Any:
-    (dim, value_dim), ragged_axis = tiling.padded_dims, 2 if problem.sequences.ragged else None
+def tensor_maps(problem: Problem, dims: tuple[int, int], operands: list[Spec], queries: int, keys: int) -> Any:
+    (dim, value_dim), ragged_axis = dims, 2 if problem.sequences.ragged else None
     boxes = {"q": (queries, dim), "k": (keys, dim), "v": (keys, value_dim), "dout": (queries, value_dim)}
     return {
         name: spec.transpose(1, 2).tensor_map((1, *box), ragged_axis)
@@ -112,12 +121,14 @@ def _tensor_maps(problem: Problem, tiling: BackwardTiling, operands: list[Spec],
 
 
 def _plan_row_terms(
-    problem: Problem, variant: BackwardVariant, operands: list[Spec], builder: PlanBuilder
+    problem: Problem, variant: BackwardVariant, operands: list[Spec], lse: Spec | None, builder: PlanBuilder
 ) -> tuple[int, int]:
     """Returns where the LSE and the delta will be."""
     params = _shared_params(problem, variant.program, TILE_ROWS)
-    params.lse, params.exact_delta = (builder.scratch(problem.lse_shape, torch.float32).address for _ in range(2))
-    maps = _tensor_maps(problem, variant.tiling, operands, TILE_ROWS, ROW_TERMS_KEYS)
+    params.lse, params.exact_delta = (
+        (given or builder.scratch(problem.lse_shape, torch.float32)).address for given in (lse, None)
+    )
+    maps = tensor_maps(problem, variant.tiling.padded_dims, operands, TILE_ROWS, ROW_TERMS_KEYS)
     builder.launch(params, Launch(variant.row_terms, params.heads * params.query_blocks), **maps)
     return params.lse, params.exact_delta
 

@@ -112,9 +112,9 @@ class BackwardTiling(NamedTuple):
 def choose_tiling(head_dim: int, value_dim: int, features: Features) -> BackwardTiling:
     dims = round_up(head_dim, 16), round_up(value_dim, 16)
     if max(dims) <= 128:
-        return BackwardTiling(*dims, 128 if max(dims) <= 64 else 64, 128)
+        return BackwardTiling(*dims, 128 if max(dims) <= 64 and features.bias != torch.float32 else 64, 128)
     # The wide kernel is bound by the traffic of each visit, so a tile has as many keys as the registers hold. A mask is
-    # summarised by 64 keys, and the slopes of a transform or dropout's bits take registers too.
+    # summarised by 64 keys, and slopes, a bias or dropout's bits take registers too.
     keys = 80 if max(dims) > 192 else 112 if dims[1] <= 128 else 96
     if features.masked:
         keys = 64
@@ -136,9 +136,9 @@ class BackwardVariant:
         if not self.tiling.wide:  # with three stages the consumers look ahead, for which larger blocks lack registers
             stages = 3 if 64 < max(self.tiling[:2]) <= 96 else 2
             return Buffers(True, stages, stages)
-        # The most that fit. Under a transform or dropout, a second kind of weights takes the place of the score
+        # The most that fit. With slopes or dropout, a second kind of weights takes the place of the score
         # gradients that a trailing dQ would need.
-        may_trail = not (self.features.transforms or self.features.dropout)
+        may_trail = not (self.features.has_slope or self.features.dropout)
         choices = (Buffers(trails, 2, stages) for trails in (may_trail, False) for stages in (2, 1))
         return next(each for each in choices if self.tiling.shared_bytes(each) <= _MOST_SHARED_BYTES)
 
@@ -169,12 +169,18 @@ class BackwardVariant:
     def row_terms(self) -> Program:
         hooks, row_bytes = self.features.hooks, 2 * sum(self.tiling.padded_dims)
         stages = 1 if row_bytes > 768 else 2
+        own = {
+            "head_dim": self.tiling.head_dim,
+            "value_dim": self.tiling.value_dim,
+            "stages": stages,
+            "bias_in_squares": False,
+        }
         return make_program(
             f"the {self._kind} row terms for head dim {self._dims}",
             "hopper/backward/row_terms.cuh",
             "row_terms",
             backward_params(*hooks),
-            self._options | {"head_dim": self.tiling.head_dim, "value_dim": self.tiling.value_dim, "stages": stages},
+            self._options | own,
             threads=288,
             shared_bytes=row_bytes * (TILE_ROWS + stages * ROW_TERMS_KEYS) + 1024,
             definitions=[define_wgmma(CPP_TYPES[self.dtype], ROW_TERMS_KEYS, False), *(hook.source for hook in hooks)],

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from ..._base.dtypes import CPP_TYPES
 from ..._hooks.cpp import Hook
 from ..policies import visibility, weights
 from ..policies.scores import ScoreSwitches
@@ -46,7 +47,12 @@ class Features(weights.WeightSwitches, ScoreSwitches, SequenceSwitches, visibili
 
     @property
     def names(self) -> str:
-        implied = {"packed": self.listed or self.split, "split": self.paged, "masked": self.mask_mod}
+        implied = {
+            "packed": self.listed or self.split,
+            "split": self.paged,
+            "masked": self.mask_mod,
+            "bias": self.bias_in_squares,
+        }
         present = (name for name, value in self._items() if value and not implied.get(name))
         return "".join(f" {name.replace('_', '-')}" for name in present)
 
@@ -54,6 +60,7 @@ class Features(weights.WeightSwitches, ScoreSwitches, SequenceSwitches, visibili
         """For the C++ Config of the forward kernel, or of the others."""
         found = {name: value for name, value in self._items() if forward or name not in _FORWARD_ONLY}
         found["score_mod"] = "UserScoreMod" if self.score_mod else "void"
+        found["bias"] = CPP_TYPES[self.bias] if self.bias else "void"
         return found | {"mask_mod": "UserMaskMod" if self.mask_mod else "void"}
 
     def _items(self) -> list[tuple[str, Any]]:

@@ -95,10 +95,19 @@ def choose_variant(
     quantized, step = dtype != input_dtype, 32 // dtype.itemsize
     head_dim = rotated_dim(head_dim, value_dim) if quantized else round_up(head_dim, step)
     value_dim = round_up(value_dim, step)
-    hook = features.score_mod
-    small_blocks = short_rows or hook is not None or features.dropout or features.transposes_v  # of square panels
+    hook, bias_bytes = features.score_mod, features.bias.itemsize if features.bias else 0
+    small_blocks = short_rows or bool(hook or bias_bytes) or features.dropout or features.transposes_v  # square panels
     heavy_hook = bool(hook and hook.heavy)
-    needs = Needs(small_blocks, fast_softmax, features.masked, features.packed, heavy_hook, deep_ring, features.dropout)
+    needs = Needs(
+        small_blocks,
+        fast_softmax,
+        features.masked,
+        features.packed,
+        heavy_hook,
+        deep_ring,
+        features.dropout,
+        bias_bytes,
+    )
     tiling = choose_tiling(dtype.itemsize, head_dim, value_dim, needs)
     fast_softmax = fast_softmax and tiling.emulated_eighths > 0
     storage = storage if features.paged and storage else dtype

@@ -9,7 +9,7 @@ from ..._base.spec import Spec, address_of
 from ..._hooks.bound import hook_fields
 from ..._hooks.cpp import Hook
 from ..._jit.tensor_map import TensorMap
-from ..policies import scores, sequences, visibility, weights
+from ..policies import bias, scores, sequences, visibility, weights
 from ..problem import Problem
 from .schedule import Schedule
 
@@ -50,7 +50,7 @@ def _structure(name: str, fields: Fields) -> Any:
 
 def with_policies(name: str, fields: Fields, *hooks: Hook) -> Any:
     """A kernel's own parameters, and then those of the policies."""
-    shared = (*sequences.FIELDS, *visibility.FIELDS, *scores.FIELDS, *weights.FIELDS)
+    shared = (*sequences.FIELDS, *visibility.FIELDS, *scores.FIELDS, *weights.FIELDS, *bias.FIELDS)
     return _structure(name, (*fields, *shared, *hook_fields(*hooks)))
 
 

@@ -35,7 +35,7 @@ _TABLE = {
     (1, 256, 256): Tiling(128, 0, 256, park_blocks=12),
 }
 
-# Where rows see few keys, smaller blocks waste less. They also leave registers for a score_mod.
+# Where rows see few keys, smaller blocks waste less. They also leave registers for a score_mod or a bias.
 _SHORT_ROW_KEYS = 1024
 _SMALL_BLOCKS = {
     (2, 64, 64): Tiling(128, 4, 64, narrow_keys=128, deferred_keys=32),
@@ -69,6 +69,7 @@ class Needs(NamedTuple):
     heavy_hook: bool = False
     deep_ring: bool = False  # few rows wait for memory, and a stage stays taken while it is widened
     dropout: bool = False
+    bias_bytes: int = 0  # of an element
 
 
 _NO_NEEDS = Needs()
@@ -79,6 +80,8 @@ def choose_tiling(element_bytes: int, head_dim: int, value_dim: int, needs: Need
     tiling = (_TABLE | _SMALL_BLOCKS if needs.small_blocks or needs.masked else _TABLE)[entry]
     if needs.deep_ring and entry == (2, 128, 128) and not needs.masked:
         tiling = replace(tiling, block_keys=96, narrow_keys=32, stages=3)
+    if needs.bias_bytes == 4 and element_bytes == 2:  # a block of it waits in registers
+        tiling = replace(tiling, block_keys=64, narrow_keys=64, deferred_keys=0, stages=3 if entry[1] <= 128 else 2)
     if needs.fast_softmax:
         tiling = replace(tiling, emulated_eighths=_FAST_SOFTMAX_EIGHTHS[entry[1]])
     if needs.dropout:  # each weight is added to its row's sum, and then dropped, in the step that makes it
@@ -90,7 +93,8 @@ def choose_tiling(element_bytes: int, head_dim: int, value_dim: int, needs: Need
     if needs.packed and (element_bytes, tiling.block_keys, tiling.narrow_keys) == (2, 128, 64):
         tiling = replace(tiling, narrow_keys=32)  # a packed tile spans few tokens
     tiling = _fitted(tiling, element_bytes, head_dim, value_dim)
-    return replace(tiling, q_register_steps=0) if needs.heavy_hook and tiling.staged_columns >= value_dim else tiling
+    lacks_registers = needs.heavy_hook or (needs.bias_bytes > 0 and entry[1] > 64)
+    return replace(tiling, q_register_steps=0) if lacks_registers and tiling.staged_columns >= value_dim else tiling
 
 
 def _fitted(tiling: Tiling, element_bytes: int, head_dim: int, value_dim: int) -> Tiling:

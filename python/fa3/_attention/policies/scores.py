@@ -1,4 +1,7 @@
-"""From a dot product to a score: the descales and the scale, the soft cap, and the hook. See hopper/score.cuh."""
+"""From a dot product to a score: the descales and the scale, the soft cap, the bias and the hook.
+
+See hopper/score.cuh.
+"""
 
 import ctypes
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ import torch
 from ..._base.checks import check_scale
 from ..._base.descales import Factors, check_descale, known_factor
 from ..._base.dtypes import FP8
+from ..._base.plan import PlanBuilder
 from ..._base.rows import PerHead
 from ..._base.spec import Spec, Tensors
 from ..._hooks.bound import BoundHook, bind
@@ -16,6 +20,7 @@ from ..._hooks.cpp import Hook, write_hook
 from ..._hooks.slope import slope_steps
 from ..cpu.blocks import Block
 from ..inputs import Inputs
+from .bias import Bias, check_bias
 from .sequences import Sequences
 
 # The floats lie apart: as neighbours ptxas loads them as a pair, and the backward pass with a cap then spills more.
@@ -27,10 +32,16 @@ _SOFTCAP_RANGE = (1e-12, 1e12)  # beyond these float32 cannot tell one cap from 
 class ScoreSwitches:
     softcap: bool = False
     score_mod: Hook | None = None
+    bias: torch.dtype | None = None
+    bias_in_squares: bool = False
+
+    @property
+    def has_slope(self) -> bool:
+        return self.softcap or self.score_mod is not None
 
     @property
     def transforms(self) -> bool:
-        return self.softcap or self.score_mod is not None
+        return self.has_slope or self.bias is not None
 
 
 class Scores(NamedTuple):
@@ -39,49 +50,58 @@ class Scores(NamedTuple):
     k_descale: Spec | None
     softcap: float
     hook: BoundHook | None
+    bias: Bias | None
 
     @property
-    def transforms(self) -> bool:
+    def has_slope(self) -> bool:
         """If so, shifting all of a row's scores changes its weights."""
         return self.softcap > 0 or bool(self.hook)
 
     def switches(self) -> dict[str, Any]:
-        return {"softcap": self.softcap > 0, "score_mod": write_hook(self.hook.steps) if self.hook else None}
+        return {
+            "softcap": self.softcap > 0,
+            "score_mod": write_hook(self.hook.steps) if self.hook else None,
+            "bias": self.bias.dtype if self.bias else None,
+        }
 
     def slope_hook(self) -> Hook | None:
         return write_hook(slope_steps(self.hook.steps), "UserScoreSlope") if self.hook else None
 
-    def prepared(self) -> "Scores":
-        return self._replace(hook=self.hook.prepared()) if self.hook else self
+    def prepared(self, builder: PlanBuilder) -> "Scores":
+        hook, bias = self.hook.prepared() if self.hook else None, self.bias.prepared(builder) if self.bias else None
+        return Scores(*self[:4], hook, bias)
 
     def fill(self, params: Any) -> None:
         params.score_scale, params.softcap = self.scale, self.softcap
         params.q_descale, params.k_descale = PerHead.of(self.q_descale), PerHead.of(self.k_descale)
         if self.hook:
             self.hook.fill(params)
+        if self.bias:
+            params.bias = self.bias.rows()
 
     def scale_by_head(self, tensors: Tensors, sequences: int, kv_heads: int) -> torch.Tensor:
         """For the CPU, as are the methods below."""
         scale = Factors(self.scale, self.q_descale).by_head(tensors, sequences, kv_heads)
         return scale if self.k_descale is None else scale * self.k_descale.bind(tensors)
 
-    def transform(self, scores: torch.Tensor, tensors: Tensors, block: Block) -> torch.Tensor:
+    def capped_and_biased(self, scores: torch.Tensor, tensors: Tensors, block: Block) -> torch.Tensor:
         if self.softcap:
             scores = (scores / self.softcap).tanh() * self.softcap
+        return scores + block.of(self.bias.values.bind(tensors)).float() if self.bias else scores
+
+    def transform(self, scores: torch.Tensor, tensors: Tensors, block: Block) -> torch.Tensor:
+        scores = self.capped_and_biased(scores, tensors, block)
         if not self.hook:
             return scores
         return self.hook.evaluate(tensors, scores, *block.indices(scores.shape[1])).expand(scores.shape)
 
     def slopes(self, scores: torch.Tensor, tensors: Tensors, block: Block) -> torch.Tensor | float:
         """Of `transform`."""
-        slopes: torch.Tensor | float = 1.0
-        if self.softcap:
-            capped = (scores / self.softcap).tanh()
-            scores, slopes = capped * self.softcap, 1 - capped**2
+        slopes = 1 - (scores / self.softcap).tanh() ** 2 if self.softcap else 1.0
         if not self.hook:
             return slopes
-        slope = self.hook._replace(steps=slope_steps(self.hook.steps))
-        return slopes * slope.evaluate(tensors, scores, *block.indices(scores.shape[1]))
+        inputs = self.capped_and_biased(scores, tensors, block), *block.indices(scores.shape[1])
+        return slopes * self.hook.slopes(tensors, inputs)
 
 
 def known_scale(call: Any, head_dim: int) -> float:
@@ -97,7 +117,7 @@ def check_scores(call: Any, inputs: Inputs, sequences: Sequences) -> Scores:
     k = check_descale("k_descale", call.k_descale, inputs.k, sequences.count)
     scale, cap = known_scale(call, inputs.head_dim), _check_cap(call.softcap)
     hook = None if call.score_mod is None else bind(call.score_mod, call.listed, inputs.q.device)
-    return Scores(scale, q.tensor, k.tensor, cap, hook)
+    return Scores(scale, q.tensor, k.tensor, cap, hook, check_bias(call, inputs, sequences))
 
 
 def _check_cap(softcap: Any) -> float:

@@ -72,6 +72,22 @@ class Sequences(NamedTuple):
         if self.page_table:
             params.pages = Pages.of(self.page_table, *inputs.k.shape[:2])
 
+    def check_covered(
+        self, name: str, shape: tuple[int, ...], heads: int, broadcasts_tokens: bool = True
+    ) -> tuple[int, ...]:
+        """For a mask or a bias, whose four sizes it returns. Where lengths vary, it only has to cover the longest."""
+        wanted = (self.count, heads, self.longest_queries, self.longest_keys)
+        sizes = (1,) * (4 - len(shape)) + tuple(shape)
+        for axis, (size, needed) in enumerate(zip(sizes, wanted, strict=False)):
+            covers = self.listed and axis >= 2 and (1 if needed is None else needed) <= size <= MAX_LENGTH
+            broadcasts = size == 1 and (axis < 2 or broadcasts_tokens)
+            if len(sizes) > 4 or (size != needed and not covers and not broadcasts):
+                named = ", ".join("longest" if each is None else str(each) for each in wanted)
+                raise ValueError(
+                    f"{name} has shape {shape}, but must broadcast to (batch, heads, seq_q, seq_k) = ({named})"
+                )
+        return sizes
+
     def check_values(self, inputs: Inputs, tensors: Tensors, first_key: FirstKey) -> dict[str, list[int]]:
         """Reads the offsets and the pages. Returns the lengths of queries and of keys, by their argument's name."""
         assert self.k_offsets is not None
@@ -110,6 +126,16 @@ class Sequences(NamedTuple):
             else:
                 keys = slice(*k_offsets[index : index + 2])
                 yield sequence, rows, k[:, keys], v[:, keys]
+
+
+def check_lengths_covered(
+    name: str, extent: tuple[int, ...], lengths: dict[str, list[int]], broadcasts: bool = True
+) -> None:
+    """`lengths` are from `Sequences.check_values`."""
+    for (side, found), covered in zip(lengths.items(), extent, strict=True):
+        for index, length in enumerate(found):
+            if covered < length and (covered > 1 or not broadcasts):
+                raise ValueError(f"sequence {index} of {side} has {length} tokens, but {name} covers only {covered}")
 
 
 def _check_side(side: str, offsets: list[int], tokens: int, longest: int | None) -> list[int]:

@@ -15,10 +15,10 @@ from ..._hooks.bound import BoundHook
 from ..._hooks.cpp import Hook
 from ..._hooks.masks import PREFIX, bind_mask, reads, write_mask
 from ..._operations.mask_summary import PARTIAL, VISIBLE, MaskBits, plan_summary, states_of, summary_shape
-from ..._operations.pack_mask import check_boolean_mask, plan_packing, unpack_block, without_repeats
+from ..._operations.pack_mask import check_boolean_mask, plan_packing, unpack_block
 from ..cpu.blocks import Block, blocks, indices
 from ..inputs import Inputs
-from .sequences import Sequences
+from .sequences import Sequences, check_lengths_covered
 
 FIELDS = (("mask", MaskBits), ("window_left", ctypes.c_int32), ("window_right", ctypes.c_int32))
 RUN_TIME = ("causal", "windowed")  # switches that the decode and backward kernels lack: they always read the window
@@ -96,10 +96,7 @@ class Visibility(NamedTuple):
             self.function.fill(params, PREFIX)
 
     def check_values(self, lengths: dict[str, list[int]]) -> None:
-        for (name, found), covered in zip(lengths.items(), self.mask_extent, strict=True):
-            for index, length in enumerate(found):
-                if covered < length and (covered > 1 or (self.function and self.mask_cells)):
-                    raise ValueError(f"sequence {index} of {name} has {length} tokens, but mask covers only {covered}")
+        check_lengths_covered("mask", self.mask_extent, lengths, not (self.function and self.mask_cells))
 
     def key_blocks(
         self, tensors: tuple[torch.Tensor, ...], batches: slice, rows: slice, sizes: tuple[int, int, int]
@@ -156,15 +153,16 @@ def check_visibility(call: Any, inputs: Inputs, sequences: Sequences) -> Visibil
         check_boolean_mask(call.mask)
     check_same_device("mask", call.mask.device, inputs.q.device)
     shape = call.mask.shape if call.mask_cells is None else call.mask_shape
-    extent = _check_mask_shape(shape, inputs.heads, sequences)
-    return Visibility(window, call.mask if call.mask_cells else without_repeats(call.mask), call.mask_cells, extent)
+    extent = sequences.check_covered("mask", shape, inputs.heads)[2:]
+    mask = call.mask if call.mask_cells else call.mask.without_repeats().with_axes(4)
+    return Visibility(window, mask, call.mask_cells, extent)
 
 
 def _check_function(call: Any, inputs: Inputs, sequences: Sequences, window: tuple[int, int]) -> Visibility:
     function = bind_mask(call.mask_mod, call.listed, inputs.q.device)
     if call.mask_cells is not None:
         check_same_device("mask", call.mask_cells.device, inputs.q.device)
-        extent = _check_mask_shape(call.mask_shape, inputs.heads, sequences, broadcasts_tokens=False)
+        extent = sequences.check_covered("mask", call.mask_shape, inputs.heads, broadcasts_tokens=False)[2:]
         return Visibility(window, None, call.mask_cells, extent, function)
     # Where the lengths have no close bound, nothing is summarised and the function is asked about every key.
     queries, keys = sequences.longest_queries, sequences.longest_keys
@@ -173,18 +171,3 @@ def _check_function(call: Any, inputs: Inputs, sequences: Sequences, window: tup
     batch, heads = sequences.count if reads(function, "batch") else 1, inputs.heads if reads(function, "head") else 1
     shape = summary_shape(batch, heads, min(queries, inputs.queries), min(keys, inputs.keys))
     return Visibility(window, function=function, cells_shape=shape)
-
-
-def _check_mask_shape(
-    shape: tuple[int, ...], heads: int, sequences: Sequences, broadcasts_tokens: bool = True
-) -> tuple[int, ...]:
-    """Where lengths vary, its last two axes only have to cover the longest."""
-    wanted = (sequences.count, heads, sequences.longest_queries, sequences.longest_keys)
-    sizes = (1,) * (4 - len(shape)) + tuple(shape)
-    for axis, (size, needed) in enumerate(zip(sizes, wanted, strict=True)):
-        covers = sequences.listed and axis >= 2 and size >= (1 if needed is None else needed)
-        broadcasts = size == 1 and (axis < 2 or broadcasts_tokens)
-        if size != needed and not covers and not broadcasts:
-            named = ", ".join("longest" if each is None else str(each) for each in wanted)
-            raise ValueError(f"mask has shape {shape}, but must broadcast to (batch, heads, seq_q, seq_k) = ({named})")
-    return sizes[2:]

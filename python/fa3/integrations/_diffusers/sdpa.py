@@ -14,7 +14,6 @@ from ..._base.dtypes import SIXTEEN_BITS
 from ..._base.signature import changed
 from ..._base.sizes import MAX_HEAD_DIM
 from .._aten import top_left_call
-from .._bias import adding
 
 
 def sdpa_call(
@@ -35,7 +34,7 @@ def sdpa_call(
         return _declined(f"{q.dtype} at head dim {q.shape[3]}")
     call = changed(top_left_call(q, k, v, is_causal, scale), return_lse=False)
     if attn_mask is not None and attn_mask.is_floating_point():
-        call = changed(call, score_mod=adding(attn_mask, q, k))
+        call = changed(call, bias=attn_mask)
     elif attn_mask is not None:
         call = changed(call, mask=attn_mask)
     return with_dropout(call, dropout_p) if dropout_p else call

@@ -9,7 +9,6 @@ from ..._attention.policies.dropout import with_dropout
 from ..._attention.run import attend
 from ..._base.signature import changed
 from ..._hooks.masks import MaskMod
-from .._bias import adding
 from .batching import layers_window, through_cache
 from .calls import ModelCall, innermost
 from .keywords import check_keywords
@@ -55,14 +54,14 @@ def attention(
     sinks = s_aux if s_aux is not None else sinks if sinks is not None else learnable_sink
     token_sinks, sinks = (sinks, None) if sinks is not None and sinks.ndim == 4 else (None, sinks)
     mask = None if pattern.mask is None else pattern.mask.to(query.device)
-    hook = None if bias is None else adding(bias[..., : key.shape[2]], query, key)
+    bias = None if bias is None else bias[..., : key.shape[2]]
     call = Call(
-        query, key, value, pattern.causal, scaling, pattern.window, softcap or 0.0, sinks, mask, hook,
+        query, key, value, pattern.causal, scaling, pattern.window, softcap or 0.0, sinks, mask, bias=bias,
         deterministic=bool(others.get("deterministic")), return_lse=token_sinks is not None, heads_first=True,
     )  # fmt: skip
     call = with_dropout(call, dropout) if dropout else call
     packing = _find_packing(pattern, query, key, others)
-    if isinstance(packing, Offsets) and mask is None and hook is None and token_sinks is None:
+    if isinstance(packing, Offsets) and mask is None and bias is None and token_sinks is None:
         return attend(_ragged(call, packing)).unflatten(0, (query.shape[0], query.shape[2])), None
     if packing is not None:
         call = changed(call, mask=_within_documents(numbered(packing, query, key), mask, query, key))
