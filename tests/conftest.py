@@ -40,8 +40,8 @@ def whole_tiles(monkeypatch):
     monkeypatch.setattr("fa3._attention.choice.DECODE_ROWS", 0)
     monkeypatch.setattr("fa3._attention.choice.prefers_short_forward", lambda _: False)
     monkeypatch.setattr("fa3._attention.kernels.backward.prefers_short_backward", lambda _: False)
-    monkeypatch.setattr("fa3._attention.choice.choose_parts", lambda *_: 1)
-    monkeypatch.setattr("fa3._attention.choice.SLOTS_PER_WORKER", 0)
+    monkeypatch.setattr("fa3._attention.kernels.split.choose_parts", lambda *_: 1)
+    monkeypatch.setattr("fa3._attention.kernels.split.SLOTS_PER_WORKER", 0)
     forget_plans()
     yield
     forget_plans()

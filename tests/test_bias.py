@@ -25,13 +25,13 @@ from support import (
 from test_dropout import SEED, dropping
 
 F32 = torch.float32
-SIZES = {"batch": 4, "heads": 4, "kv_heads": 2, "queries": 200, "keys": 264}
+SIZES = {"batch": 6, "heads": 4, "kv_heads": 2, "queries": 200, "keys": 264}
 SHAPES = [
-    (4, 4, 200, 264),
+    (6, 4, 200, 264),
     (1, 4, 200, 264),
-    (4, 1, 200, 264),
+    (6, 1, 200, 264),
     (200, 264),
-    (4, 1, 1, 264),
+    (6, 1, 1, 264),
     (4, 1, 264),
     (4, 200, 1),
     (264,),
@@ -84,17 +84,17 @@ def test_every_broadcast(device, shape, dtype):
 
 
 @pytest.mark.parametrize("dims", [(32, 32), (80, 80), (128, 128), (192, 128), (256, 256)], ids=str)
-@pytest.mark.parametrize(("batch", "dtype"), [(1, BF16), (4, BF16), (1, F32)], ids=["shared", "own", "f32"])
+@pytest.mark.parametrize(("batch", "dtype"), [(1, BF16), (6, BF16), (1, F32)], ids=["shared", "own", "f32"])
 def test_head_dims(device, dims, batch, dtype):
-    inputs = make_inputs(device, batch=4, queries=333, keys=401, dim=dims[0], value_dim=dims[1])
+    inputs = make_inputs(device, batch=6, queries=333, keys=401, dim=dims[0], value_dim=dims[1])
     check_learned(inputs, [noise((batch, 2, 333, 401), device, dtype)], as_bias, causal=batch == 1)
 
 
 @all_paths
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("batch", [1, 6])
 def test_in_every_precision(device, dtype, fp8, dim, batch):
-    inputs = make_inputs(device, dtype, batch=4, queries=300, keys=500, dim=dim)
+    inputs = make_inputs(device, dtype, batch=6, queries=300, keys=500, dim=dim)
     check(*inputs, fp8=fp8, bias=noise((batch, 2, 300, 500), device) / 2)
 
 
@@ -124,10 +124,10 @@ def test_ragged_sequences_use_the_top_left_corner(device, shape, bounds):
     check_learned(arguments, [noise(shape, device)], as_bias, through_lse=True, **bounds)
 
 
-@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("batch", [1, 6])
 @pytest.mark.parametrize("dim", [64, 256])
 def test_minus_infinity_hides_keys_and_whole_rows(device, batch, dim):
-    inputs, bias = make_inputs(device, batch=4, queries=150, keys=400, dim=dim), noise((batch, 1, 150, 400), device)
+    inputs, bias = make_inputs(device, batch=6, queries=150, keys=400, dim=dim), noise((batch, 1, 150, 400), device)
     bias[..., 130:] = bias[..., 7, :] = bias[..., 20:60, :128] = -math.inf
     out, lse = check(*inputs, bias=bias)
     assert not out[:, 7].any() and (lse[..., 7] == -math.inf).all()
@@ -143,7 +143,7 @@ def test_the_most_negative_number_hides_keys_too(device, dtype):
 
 
 def test_it_comes_after_the_cap_and_before_the_hook(device):
-    inputs, bias = make_inputs(device, batch=4, dim=64), 2 * noise((2, 200, 200), device)
+    inputs, bias = make_inputs(device, batch=6, dim=64), 2 * noise((2, 200, 200), device)
     options = {"softcap": 1.0, "score_mod": lambda score, b, h, q, k: score * score / 8 + k % 3}
     check(*inputs, bias=bias, **options)
     check_learned(inputs, [bias], as_bias, **options)
@@ -152,7 +152,7 @@ def test_it_comes_after_the_cap_and_before_the_hook(device):
 @pytest.mark.parametrize("seed", range(14))
 def test_with_random_other_options(device, seed):
     pick = random.Random(seed)
-    batch, queries, keys = pick.choice([1, 4]), pick.choice([30, 150, 300]), pick.choice([77, 300])
+    batch, queries, keys = pick.choice([1, 6]), pick.choice([30, 150, 300]), pick.choice([77, 300])
     sizes = {"batch": batch, "queries": queries, "keys": keys, "heads": 4, "kv_heads": pick.choice([1, 4])}
     inputs = make_inputs(device, pick.choice([BF16, FP16]), dim=pick.choice([64, 128, 192]), **sizes)
     bias = noise((pick.choice([1, batch]), pick.choice([1, 4]), queries, keys), device, pick.choice([FP16, F32]))
@@ -173,17 +173,17 @@ def test_with_random_other_options(device, seed):
 
 
 def test_after_an_fp8_forward_pass_the_gradient_is_that_of_16_bits(device):
-    check_learned(make_inputs(device, batch=4), [noise((2, 200, 200), device)], as_bias, fp8=True)
+    check_learned(make_inputs(device, batch=6), [noise((2, 200, 200), device)], as_bias, fp8=True)
 
 
 def test_untidy_tensors_give_the_same(device):
-    inputs, bias = make_inputs(device, batch=4, keys=201), noise((2, 200, 201), device)
+    inputs, bias = make_inputs(device, batch=6, keys=201), noise((2, 200, 201), device)
     want = fa3.forward(*inputs, bias=bias)
     shifted = torch.empty(bias.numel() + 1, dtype=BF16, device=device)[1:].view_as(bias).copy_(bias)
-    for form in (bias.mT.contiguous().mT, shifted, bias.expand(4, -1, -1, -1), torch.nn.Parameter(bias)):
+    for form in (bias.mT.contiguous().mT, shifted, bias.expand(6, -1, -1, -1), torch.nn.Parameter(bias)):
         assert torch.equal(fa3.forward(*inputs, bias=form), want)
     check_learned(inputs, [bias.double()], as_bias)
-    check_learned(inputs, [bias.expand(4, -1, -1, -1)], as_bias)
+    check_learned(inputs, [bias.expand(6, -1, -1, -1)], as_bias)
 
 
 def test_the_bias_alone_may_be_learned_and_then_frozen(device):
@@ -290,7 +290,7 @@ def test_the_operators_keep_their_promises(device, precise):
 
 @pytest.mark.gpu
 def test_a_cuda_graph_reads_the_bias_anew():
-    inputs, bias = make_inputs("cuda", batch=4), noise((2, 200, 200), "cuda")
+    inputs, bias = make_inputs("cuda", batch=6), noise((2, 200, 200), "cuda")
 
     def step():
         own = bias.detach().requires_grad_()

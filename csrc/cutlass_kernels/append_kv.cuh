@@ -3,6 +3,7 @@
 
 #include "csrc/cutlass_kernels/channels.cuh"
 #include "csrc/cutlass_kernels/rows.cuh"
+#include "csrc/cutlass_kernels/scaled_rows.cuh"
 
 namespace fa3 {
 
@@ -30,6 +31,18 @@ CUTE_DEVICE void append_token(Side const& side, int heads, int batch, int token,
   }
 }
 
+template <class Config, class Side>
+CUTE_DEVICE void append_scaled(Side const& side, int heads, int batch, int token, int page, int slot) {
+  for (int head = 0; head < heads && side.channels > 0; ++head) {
+    char const* from = row_address(side.source, batch, token, head);
+    auto channel = [&](int nth) {
+      return float(*reinterpret_cast<typename Config::Element const*>(from + nth * side.source_step));
+    };
+    reinterpret_cast<ScaledRow*>(row_address(side.cache, page, slot, head))
+        ->write(channel, side.channels > ScaledRow::kLatent);
+  }
+}
+
 // A token that has no valid place is dropped. Clamping it would overwrite another.
 template <class Config, class Params>
 CUTE_DEVICE void append_kv(Params const& params) {
@@ -41,8 +54,14 @@ CUTE_DEVICE void append_kv(Params const& params) {
   int const page =
       static_cast<int const*>(params.page_table)[batch * params.table_stride + entry * params.entry_stride];
   if (page < 0 || page >= params.pages) return;
-  append_token<Config>(params.k, params.heads, batch, token, page, position % params.page_size);
-  append_token<Config>(params.v, params.heads, batch, token, page, position % params.page_size);
+  auto append = [&, batch = batch, token = token](auto const& side) {
+    if constexpr (is_same_v<typename Config::Storage, ScaledRow>) {
+      append_scaled<Config>(side, params.heads, batch, token, page, position % params.page_size);
+    } else {
+      append_token<Config>(side, params.heads, batch, token, page, position % params.page_size);
+    }
+  };
+  append(params.k), append(params.v);
 }
 
 }  // namespace fa3

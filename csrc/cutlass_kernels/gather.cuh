@@ -11,6 +11,10 @@ CUTE_DEVICE void copy_unit_async(uint32_t to, char const* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
 }
 
+CUTE_DEVICE void copy_word_async(uint32_t to, void const* from, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(present ? 4 : 0));
+}
+
 // As assembly, or each store would get a branch.
 CUTE_DEVICE void store_streaming_if(bool condition, uint4* to, uint4 value) {
   asm volatile(

@@ -6,6 +6,7 @@
 // follow.
 #pragma once
 
+#include "csrc/cutlass_kernels/gather.cuh"
 #include "hopper/backward/gemms.cuh"
 #include "hopper/backward/learned_results.cuh"
 #include "hopper/dropout.cuh"
@@ -133,14 +134,10 @@ class LearnedProducer {
     CUTE_UNROLL
     for (int first = 0; first < Traits::kRows; first += 32) {
       int const row = first + lane;
-      copy_float_async(to.lse[row], lse + row, row < rows), copy_float_async(to.delta[row], delta + row, row < rows);
+      copy_word_async(cast_smem_ptr_to_uint(&to.lse[row]), lse + row, row < rows);
+      copy_word_async(cast_smem_ptr_to_uint(&to.delta[row]), delta + row, row < rows);
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(cast_smem_ptr_to_uint(&full)) : "memory");
-  }
-
-  static CUTE_DEVICE void copy_float_async(float& to, float const* from, bool present) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(cast_smem_ptr_to_uint(&to)), "l"(from),
-                 "r"(present ? 4 : 0));
   }
 
   Params const& params;
@@ -159,45 +156,45 @@ class LearnedConsumer {
   CUTE_DEVICE void run() {
     for (shared.ring.wait(at); any_lane(step().item != LearnedStep::kNone);) {
       LearnedStep const first = step();
-      CUTE_UNROLL
-      for (Half& half : halves) set_to_zero(half.sums);
+      for_each_half([](Half& half, int) { set_to_zero(half.sums); });
       if (Traits::kOfBias) load_bias();
       do {
         if (!Traits::kOfBias) load_bias();
-        if (any_lane(step().is_seen)) {
-          CUTE_UNROLL
-          for (int nth = 0; nth < kHalves; ++nth) add(halves[nth], 64 * nth);
-        }
+        if (any_lane(step().is_seen)) for_each_half([&](Half& half, int key) { add(half, key); });
         __syncwarp();
         arrive_as_warp(shared.ring.empty[at.stage]);
         at.advance();
         shared.ring.wait(at);
       } while (any_lane(step().item == first.item));
-      CUTE_UNROLL
-      for (int nth = 0; nth < kHalves; ++nth) {
+      for_each_half([&](Half& half, int key) {
         if constexpr (Traits::kOfBias) {
-          store_bias_gradient<Traits>(params, halves[nth].sums, first, 16 * warp, 64 * nth);
+          store_bias_gradient<Traits>(params, half.sums, first, 16 * warp, key);
         } else {
-          scatter_gradient<Traits>(params, halves[nth].sums, halves[nth].inputs, first, 16 * warp, 64 * nth);
+          scatter_gradient<Traits>(params, half.sums, half.inputs, first, 16 * warp, key);
         }
-      }
+      });
     }
   }
 
  private:
   using Block = Accumulator<64>;
-  static constexpr int kHalves = Traits::kKeys / 64;
 
   struct Half {
     Block sums, inputs;  // the latter are the hook's, by which it may index
     BiasBlock<Traits, 64> bias;
   };
 
+  // Calls visit(half, its first key).
+  template <class Visit>
+  CUTE_DEVICE void for_each_half(Visit visit) {
+    visit(lower, 0);
+    if constexpr (Traits::kKeys > 64) visit(upper, 64);
+  }
+
   CUTE_DEVICE void load_bias() {
-    CUTE_UNROLL
-    for (int nth = 0; nth < kHalves; ++nth) {
-      halves[nth].bias.load(params, step().batch, [&](int row) { return place(row); }, step().key + 64 * nth);
-    }
+    for_each_half([&](Half& half, int key) {
+      half.bias.load(params, step().batch, [&](int row) { return place(row); }, step().key + key);
+    });
   }
 
   CUTE_DEVICE void add(Half& half, int first_key) {
@@ -258,7 +255,7 @@ class LearnedConsumer {
   typename Traits::Shared& shared;
   int warp;
   Cursor<Traits::kStages> at;
-  Half halves[kHalves];
+  Half lower, upper;
 };
 
 template <class Config, class Params>

@@ -30,7 +30,7 @@ struct LearnedStep {
 template <class Traits, class Params>
 CUTE_DEVICE void store_bias_gradient(Params const& params, Accumulator<64> const& sums, LearnedStep const& step,
                                      int first_row, int first_key) {
-  using Result = typename Traits::Result;
+  using Bias = typename Traits::Bias;
   auto own = [&](int axis, int index) { return is_summed(params, axis) ? 0 : index; };
   int const batch = is_summed(params, kBatchAxis) ? step.part : step.part * params.q_lengths.sequences + step.batch;
   int const key = own(kKeyAxis, step.key) + first_key + lane_index() % 4 * 2;
@@ -38,16 +38,17 @@ CUTE_DEVICE void store_bias_gradient(Params const& params, Accumulator<64> const
   for (int r = 0; r < 2; ++r) {
     int const query = own(kQueryAxis, step.first.token) + first_row + fragment_row(r);
     int const keys_left = query < params.queries ? params.keys - key : 0;
-    Result* const to =
-        reinterpret_cast<Result*>(row_address(params.result, batch, query, own(kHeadAxis, step.first.head))) + key;
-    CUTE_UNROLL
-    for (int c = 0; c < 16; c += 2) {
-      if (4 * c >= keys_left) continue;
-      if constexpr (is_same_v<Result, float>) {
-        reinterpret_cast<float2&>(to[4 * c]) = {sums(r, c), sums(r, c + 1)};
-      } else {
-        reinterpret_cast<uint32_t&>(to[4 * c]) = pack_pair<Result>(sums(r, c), sums(r, c + 1));
+    char* const row = row_address(params.result, batch, query, own(kHeadAxis, step.first.head));
+    auto store = [&](auto pair_of) {
+      CUTE_UNROLL
+      for (int c = 0; c < 16; c += 2) {
+        auto const pair = pair_of(sums(r, c), sums(r, c + 1));
+        if (4 * c < keys_left) reinterpret_cast<remove_const_t<decltype(pair)>*>(row)[key / 2 + 2 * c] = pair;
       }
+    };
+    if (!params.rounds) store([](float low, float high) { return float2{low, high}; });
+    if constexpr (sizeof(Bias) == 2) {
+      if (params.rounds) store([](float low, float high) { return pack_pair<Bias>(low, high); });
     }
   }
 }

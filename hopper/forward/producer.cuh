@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/forward/converter.cuh"
+#include "hopper/forward/follower.cuh"
 #include "hopper/forward/kv_source.cuh"
 #include "hopper/forward/paged_source.cuh"
 #include "hopper/forward/publisher.cuh"
@@ -46,7 +47,7 @@ struct Producer {
   CUTE_DEVICE void run_q_loader() {
     typename Traits::QRing::Position at;
     uint32_t blocks = 0;
-    for_each_tile<kWarpLoadsQ>([&](WorkTile const& tile) {
+    for_each_tile<Traits, kWarpLoadsQ>(shared, [&](WorkTile const& tile) {
 #pragma unroll(kWarpLoadsQ ? 1 : Traits::kGroups)
       for (int group = 0; group < Traits::kGroups; ++group) {
         FullBarrier& full = shared.q_ring[group].acquire(at);
@@ -108,7 +109,7 @@ struct Producer {
   // Where K is converted too, V trails it by a block, as it does in the consumers.
   CUTE_DEVICE void run_converter(int member) {
     uint32_t blocks = 0;
-    for_each_tile<true>([&](WorkTile const& tile) {
+    for_each_tile<Traits, true>(shared, [&](WorkTile const& tile) {
       uint32_t const end = blocks + tile.blocks;
       auto keys = [&, own = !consumer_widens<Traits>(tile, params)](uint32_t block) {
         converter(member).pass_keys(Position::after(block));
@@ -129,46 +130,22 @@ struct Producer {
     return Converter<Traits, Traits::kLoadersConvert ? 4 : 1>{shared, member};
   }
 
-  template <bool WholeWarp, class Visit>
-  CUTE_DEVICE void for_each_tile(Visit visit) {
-    for (typename Traits::WorkRing::Position at;; at.advance()) {
-      shared.work_ring.wait(at);
-      conditional_t<WholeWarp, WorkTile const&, WorkTile const> tile = shared.work[at.stage];
-      if (tile.blocks == 0) return;
-      visit(tile);
-      if (WholeWarp) __syncwarp();
-      if (!WholeWarp || lane_index() == 0) shared.work_ring.empty[at.stage].arrive();
-    }
-  }
-
   // Returns the position after the last block.
   template <class Load>
   CUTE_DEVICE Position load_blocks(Load load) {
     Position at;
     typename Traits::RunRing::Position run_at;
     BlockRun run{};
-    for_each_tile<Traits::kWarpsLoad>([&](WorkTile const& tile) {
+    for_each_tile<Traits, Traits::kWarpsLoad>(shared, [&](WorkTile const& tile) {
       CUTE_NO_UNROLL
       for (int block = tile.blocks - 1; block >= 0; --block, at.advance()) {
-        BlockVisit const visit = Traits::kMasked ? next_visit(run, run_at) : BlockVisit{key_of<Traits>(tile, block)};
+        BlockVisit const visit = Traits::kMasked ? next_visit<Traits, Traits::kWarpsLoad>(shared, run, run_at)
+                                                 : BlockVisit{key_of<Traits>(tile, block)};
         load(tile, visit, at);
         if (Traits::kWarpsLoad) __syncwarp();
       }
     });
     return at;
-  }
-
-  CUTE_DEVICE BlockVisit next_visit(BlockRun& run, typename Traits::RunRing::Position& at) {
-    if (run.visited == 0) {
-      shared.run_ring.wait(at);
-      run = shared.runs[at.stage];
-      if (Traits::kWarpsLoad) __syncwarp();
-      if (!Traits::kWarpsLoad || lane_index() == 0) shared.run_ring.empty[at.stage].arrive();
-      at.advance();
-    }
-    int const last = 31 - __clz(run.visited);
-    run.visited ^= 1u << last;
-    return {run.first_key + last * Traits::kKeys + int(run.partial >> last & 1)};
   }
 };
 

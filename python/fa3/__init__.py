@@ -1,7 +1,7 @@
 """Attention kernels for NVIDIA Hopper GPUs. Importing the package does not touch CUDA."""
 
 from . import compat, distributed, integrations, sampling
-from ._attention.api import forward, forward_paged, forward_varlen
+from ._attention.api import forward, forward_paged, forward_sparse, forward_varlen
 from ._operations.append import append_kv
 from ._operations.masks import PackedMask, pack_blocks, pack_mask
 from ._operations.merge import merge_states
@@ -18,6 +18,7 @@ __all__ = [
     "distributed",
     "forward",
     "forward_paged",
+    "forward_sparse",
     "forward_varlen",
     "integrations",
     "merge_states",

@@ -1,9 +1,10 @@
-"""The three attention functions. They only put their arguments into a Call."""
+"""The attention functions. They only put their arguments into a Call."""
 
 from typing import Any
 
 import torch
 
+from .._base.checks import check_rank, check_tensor
 from .._base.descales import Descale
 from .._base.signature import changed
 from .._hooks.record import ScoreMod
@@ -49,9 +50,9 @@ def forward(
     the sinks, the bias and the tensors that `score_mod` reads get gradients.
 
     Args:
-        q: `(batch, seq_q, heads, dim)` in BF16, FP16 or FP8 e4m3, with any strides. `dim` is at most 256.
-        k, v: `(batch, seq_k, kv_heads, dim)` in q's dtype; `kv_heads` divides `heads`. `v` may have another `dim`,
-            and in FP8 it may come from `transpose_v`.
+        q: `(batch, seq_q, heads, dim)` in BF16, FP16 or FP8 e4m3, with any strides. `dim` is at most 576.
+        k, v: `(batch, seq_k, kv_heads, dim)` in q's dtype; `kv_heads` divides `heads`. `v` may have another `dim`
+            of up to 512, and in FP8 it may come from `transpose_v`.
         causal: query i sees the keys up to `i + seq_k - seq_q`.
         softmax_scale: `dim ** -0.5` by default.
         window_size: how many keys a query sees to the left and to the right of that one; -1 is all.
@@ -176,7 +177,8 @@ def forward_paged(
     Args:
         q: `(batch, seq_q, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`. In the cache's dtype; or for an
             FP8 cache in BF16, FP16 or e4m3.
-        k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2.
+        k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2. For
+            MLA, `v_cache` is a view of the first channels of `k_cache`; or both are one cache of 656-byte rows.
         page_table: int32 `(batch, max_pages)`.
         cache_seqlens: int32 `(batch,)`: each request's keys, those of the queries included.
         cu_seqlens_q: int32 `(batch + 1,)` offsets of the requests' queries.
@@ -203,3 +205,52 @@ def forward_paged(
         q_descale, k_descale, v_descale, fp8, False, False, False, return_lse, out,
         "paged", cu_seqlens_q, None, max_seqlen_q, None, page_table, cache_seqlens, num_splits, batch_invariant,
     ))  # fmt: skip
+
+
+def forward_sparse(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    sinks: torch.Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention of each query token over its own list of a cache's slots, as in DeepSeek-V3.2.
+
+    Args:
+        q: `(tokens, heads, dim)` or `(batch, seq_q, heads, dim)`.
+        k_cache, v_cache: as for `forward_paged`.
+        indices: int32 `(tokens, entries)` or `(batch, seq_q, entries)`, for all heads. An entry is
+            `page * page_size + slot`. One outside the cache, such as -1, is padding; one that repeats counts again.
+
+    The other arguments are `forward`'s. A descale that is no scalar has a row for each token.
+
+    Returns:
+        The output, or that and the LSE, which is `(heads, tokens)` or `(batch, heads, seq_q)`.
+
+    Example:
+        >>> cache = torch.randn(8, 64, 1, 576, device="cuda", dtype=torch.bfloat16)
+        >>> indices = torch.randint(-1, 8 * 64, (2, 100), device="cuda", dtype=torch.int32)
+        >>> q = torch.randn(2, 16, 576, device="cuda", dtype=torch.bfloat16)
+        >>> out = fa3.forward_sparse(q, cache, cache[..., :512], indices)
+    """
+    check_tensor("q", q)
+    check_tensor("indices", indices)
+    check_rank("q", q.shape, q.ndim == 3)
+    if indices.shape[:-1] != q.shape[:-2]:
+        raise ValueError(
+            f"indices has shape {tuple(indices.shape)}, but must start as q's tokens, {tuple(q.shape[:-2])}"
+        )
+    results = attend(Call(
+        q.flatten(0, -3)[:, None], k_cache, v_cache, softmax_scale=softmax_scale, softcap=softcap, sinks=sinks,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, return_lse=return_lse,
+        kind="sparse", page_table=indices.flatten(0, -2),
+    ))  # fmt: skip
+    out = (results[0] if return_lse else results)[:, 0].unflatten(0, q.shape[:-2])
+    return (out, results[1].view(q.shape[:-1]).mT.contiguous()) if return_lse else out

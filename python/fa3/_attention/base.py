@@ -22,8 +22,10 @@ class AttentionOperation(Operation[Call]):
     call_type = Call
 
     def argument_name(self, call: Call, field: str) -> str:
-        if call.kind == "paged" and field in ("k", "v"):
+        if call.reads_cache() and field in ("k", "v"):
             return f"{field}_cache"
+        if call.kind == "sparse" and field == "page_table":
+            return "indices"
         if field == "listed":
             return CAPTURED_NAME if call.mask_mod is None else f"{CAPTURED_NAME} or mask"
         return field

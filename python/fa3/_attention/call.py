@@ -33,7 +33,8 @@ class Call(NamedTuple):
     return_lse: bool = False
     out: torch.Tensor | None = None
 
-    kind: Literal["ragged", "paged"] | None = None  # None is dense. A paged call with cu_seqlens_q is ragged too.
+    # None is dense. A paged call with cu_seqlens_q is ragged too. A sparse one has its indices as `page_table`.
+    kind: Literal["ragged", "paged", "sparse"] | None = None
     cu_seqlens_q: torch.Tensor | None = None
     cu_seqlens_k: torch.Tensor | None = None
     max_seqlen_q: int | None = None
@@ -64,11 +65,15 @@ class Call(NamedTuple):
     mask_mod: str | None = None  # the tape of a mask's function, which has no bits
     mask_shape: tuple[int, ...] | None = None
     v_size: tuple[int, int] | None = None  # the keys and the head dim of a TransposedV, whose data is then `v`
+    v_in_k: bool | None = None  # whether V is a view of K's first channels, which no signature shows
     listed: tuple[torch.Tensor, ...] = ()  # what score_mod and mask_mod read
 
     def recomputes_row_terms(self) -> bool:
         """As `Problem` has it, for a backward call."""
         return bool(self.precise_gradients or self.fp8)
+
+    def reads_cache(self) -> bool:
+        return self.kind in ("paged", "sparse")
 
     def is_ragged(self) -> bool:
         return self.kind == "ragged" or self.cu_seqlens_q is not None

@@ -4,7 +4,7 @@ import bisect
 from typing import NamedTuple
 
 from .._base.dtypes import FP8
-from .._base.rows import GROUP_ROWS, TILE_ROWS, WARP_ROWS, count_tiles
+from .._base.rows import GROUP_ROWS, WARP_ROWS, count_tiles
 from .._base.sizes import MAX_LENGTH, ceil_div, round_up
 from .kernels.decode import (
     DECODE_ROWS,
@@ -20,15 +20,14 @@ from .kernels.features import Features, shared_features
 from .kernels.forward import ForwardChoice
 from .kernels.forward_variant import choose_variant
 from .kernels.short import prefers_short_forward
-from .kernels.split import MOST_FIXED_PARTS, SHORTEST_FIXED_PART, SLOTS_PER_WORKER, SPLIT_COST, choose_parts
-from .kernels.tiles import has_short_rows
+from .kernels.split import choose_most_parts
+from .kernels.tiles import SMALLEST_BOX, has_short_rows
 from .kernels.unpage import unpaging_pays
 from .problem import MOST_PACKED_ROWS, Problem
 
 # Decoding keeps a tile whole up to the first number of keys. Up to the second a cluster may share it, which spares the
 # launch of a merge but seldom fills the GPU.
 _DECODE_KEY_LIMITS = (256, 4096)
-_SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
 _TRANSPOSED_DIMS, _MOST_TRANSPOSING_ROWS = (128, 256), 1024  # of V; that see a key
 
 
@@ -72,14 +71,10 @@ def _crew_warps(problem: Problem) -> int:
 def _most_decode_queries(problem: Problem, crew_warps: int) -> int:
     """The decode kernel reads Q, K and V only as they come."""
     inputs = problem.inputs
-    if inputs.transposed_v or problem.weights.needs_forward_kernel or inputs.queries * inputs.group > MOST_PACKED_ROWS:
+    lacks = inputs.transposed_v or problem.weights.needs_forward_kernel or problem.runs_in_panels
+    if lacks or inputs.queries * inputs.group > MOST_PACKED_ROWS:
         return 0
     return DECODE_ROWS * crew_warps // inputs.group
-
-
-def _longest_row(problem: Problem) -> int:
-    bound = problem.sequences.longest_keys
-    return problem.visibility.most_keys_seen(problem.inputs.keys if bound is None else bound)
 
 
 def decode_limits_passed(keys_seen: int) -> int:
@@ -91,7 +86,7 @@ def _choose_decode(problem: Problem, most_queries: int, crew_warps: int, workers
     inputs, features = problem.inputs, shared_features(problem.switches())
     invariant, most_parts = problem.sequences.batch_invariant, problem.sequences.most_parts
     kinds = inputs.dtype, inputs.k.dtype, inputs.head_dim, inputs.value_dim
-    passed, tiles = decode_limits_passed(_longest_row(problem)), problem.sequences.count * inputs.kv_heads
+    passed, tiles = decode_limits_passed(problem.longest_row), problem.sequences.count * inputs.kv_heads
     many = has_many_tiles(tiles / workers, not passed, crew_warps, bytes_of_a_key(*kinds[1:]))
     spread = Spread.FIXED_PARTS if invariant else Spread.MANY_TILES if many else Spread.FEW_TILES
     variant = choose_decode_variant(*kinds, features, spread, crew_warps)
@@ -119,22 +114,13 @@ def _suits_transposing(problem: Problem) -> bool:
 
 
 def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:
-    inputs, sequences, packing, keys = problem.inputs, problem.sequences, problem.packing, _longest_row(problem)
+    inputs, sequences, packing, keys = problem.inputs, problem.sequences, problem.packing, problem.longest_row
     tiles = inputs.batch * inputs.heads // packing * count_tiles(inputs.queries * packing, 0)
-    if problem.weights.tracks_maxima:  # the merge does not know them
-        parts = 1
-    elif sequences.listed:
-        # The tile planner decides, unless even the fewest tiles that there can be would fill the GPU.
-        may_pay = keys > 2 * SPLIT_COST and (sequences.paged or tiles < SLOTS_PER_WORKER * workers)
-        parts = sequences.most_parts if may_pay else 1
-        if sequences.batch_invariant:  # `keys` only spares the slots that no request could use
-            parts = max(min(sequences.most_parts, MOST_FIXED_PARTS, (keys + TILE_ROWS) // SHORTEST_FIXED_PART), 1)
-    else:
-        parts = choose_parts(tiles, inputs.queries, inputs.keys, problem.visibility.window, workers)
+    parts = choose_most_parts(problem, tiles, workers)
     split = parts > 1 or sequences.paged
     may_transpose = _suits_transposing(problem)
     transposes_v = may_transpose and not inputs.transposed_v
-    gathered = sequences.paged and inputs.k.shape[1] % _SMALLEST_BOX > 0 and inputs.keys > inputs.k.shape[1]
+    gathered = sequences.paged and inputs.k.shape[1] % SMALLEST_BOX > 0 and inputs.keys > inputs.k.shape[1]
     widened = sequences.paged and inputs.k.itemsize == 1 and not transposes_v
     unpages = (gathered or widened) and unpaging_pays(problem)
     storage = None if unpages else inputs.k.dtype

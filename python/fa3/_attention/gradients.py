@@ -16,7 +16,7 @@ from .call import Call
 from .cpu.backward import differentiate_in_pytorch
 from .kernels.backward import Upstream, plan_backward
 from .policies.weights import sinks_gradient
-from .problem import Problem, check_call
+from .problem import Problem, check_call, check_differentiable
 
 
 class BackwardProblem(NamedTuple):
@@ -40,6 +40,7 @@ class Backward(AttentionOperation):
 
     def check(self, call: Any) -> BackwardProblem:
         problem = check_call(changed(call, out=None))
+        check_differentiable(problem.inputs, call.learned is not None)
         view, lse, dlse = problem.inputs.layout.view, call.lse.with_axes(3), call.dlse and call.dlse.with_axes(3)
         return BackwardProblem(problem, Upstream(view(call.dout), view(call.out), lse, dlse), call.learned is not None)
 

@@ -7,8 +7,9 @@ import torch
 
 from .._base.checks import check_device, check_dtype, check_rank, check_same_device, check_shape, check_tensor
 from .._base.dtypes import FP8_STORAGE
-from .._base.pages import check_cache
-from .._base.sizes import MAX_LENGTH
+from .._base.pages import channels_of, check_cache, check_cache_pair, check_integers
+from .._base.scaled_rows import CHANNELS, LATENT, has_scaled_rows
+from .._base.sizes import MAX_KEY_DIM, MAX_LENGTH, MAX_SMALL_DIM, MAX_VALUE_DIM
 from .._base.spec import Operand, Spec, contiguous_strides
 from .call import Call
 
@@ -58,6 +59,7 @@ class Inputs(NamedTuple):
     kv_heads: int
     head_dim: int
     value_dim: int
+    v_in_k: bool = False
 
     @property
     def group(self) -> int:
@@ -69,13 +71,24 @@ class Inputs(NamedTuple):
         return self.q.dtype
 
     @property
+    def has_large_heads(self) -> bool:
+        return max(self.head_dim, self.value_dim) > MAX_SMALL_DIM
+
+    @property
+    def scaled_rows(self) -> bool:
+        return has_scaled_rows(self.k)
+
+    @property
     def are_empty(self) -> bool:
         return 0 in (self.batch, self.queries, self.keys, self.heads)
 
 
 def check_inputs(call: Call) -> Inputs:
     layout = Layout(call.is_ragged(), call.heads_first, call.keeps_strides)
-    return (_check_paged if call.kind == "paged" else _check_unpaged)(call, layout)
+    inputs = (_check_paged if call.reads_cache() else _check_unpaged)(call, layout)
+    if inputs.transposed_v and inputs.has_large_heads:
+        raise ValueError(f"v is transposed, which needs head dims of at most {MAX_SMALL_DIM}; pass it as it was")
+    return inputs._replace(v_in_k=True) if call.v_in_k else inputs
 
 
 def _tokens_first(name: str, tensor: Any, layout: Layout) -> Spec:
@@ -89,7 +102,7 @@ def _check_unpaged(call: Call, layout: Layout) -> Inputs:
     v_shape = v.shape if call.v_size is None else (v.shape[0], call.v_size[0], v.shape[1], call.v_size[1])
     check_dtype("q", q.dtype)
     for name, tensor, shape in (("q", q, q.shape), ("k", k, k.shape), ("v", v, v_shape)):
-        check_shape(name, shape, layout.ragged)
+        check_shape(name, shape, layout.ragged, MAX_VALUE_DIM if name == "v" else MAX_KEY_DIM)
         if tensor.dtype != q.dtype:
             raise TypeError(f"{name} has dtype {tensor.dtype}, but must have q's, {q.dtype}")
         check_same_device(name, tensor.device, q.device)
@@ -104,19 +117,26 @@ def _check_unpaged(call: Call, layout: Layout) -> Inputs:
 
 def _check_paged(call: Any, layout: Layout) -> Inputs:
     k_cache, v_cache = call.k, call.v
-    check_cache(k_cache, v_cache, call.page_table, call.cache_seqlens)
+    if call.kind == "sparse":
+        check_cache_pair(k_cache, v_cache)
+        check_integers("indices", call.page_table, k_cache)
+    else:
+        check_cache(k_cache, v_cache, call.page_table, call.cache_seqlens)
     q, (batch, entries) = _tokens_first("q", call.q, layout), call.page_table.shape
     check_dtype("q", q.dtype)
     check_shape("q", q.shape, layout.ragged)
     check_same_device("k_cache", k_cache.device, q.device)
-    if k_cache.dtype != q.dtype and k_cache.dtype not in FP8_STORAGE:
+    if has_scaled_rows(k_cache):
+        check_dtype("q", q.dtype, (torch.bfloat16,))
+        k_cache, v_cache = (cache._replace(dtype=torch.uint8) for cache in (k_cache, v_cache))
+    elif k_cache.dtype != q.dtype and k_cache.dtype not in FP8_STORAGE:
         raise TypeError(f"k_cache has dtype {k_cache.dtype}, but must have q's, {q.dtype}, or an FP8 one")
-    if k_cache.shape[3] != q.shape[-1]:
+    if channels_of(k_cache, CHANNELS) != q.shape[-1]:
         raise ValueError(f"k_cache has shape {k_cache.shape}, but must have q's head dim {q.shape[-1]}")
     if not layout.ragged and q.shape[0] != batch:
         raise ValueError(f"q has shape {q.shape}, but must have page_table's batch of {batch}")
-    keys = min(entries * k_cache.shape[1], MAX_LENGTH) if k_cache.shape[0] else 0
-    return _finish("k_cache", q.with_axes(4), k_cache, v_cache, False, layout, keys, v_cache.shape[3])
+    keys = min(entries * (1 if call.kind == "sparse" else k_cache.shape[1]), MAX_LENGTH) if k_cache.shape[0] else 0
+    return _finish("k_cache", q.with_axes(4), k_cache, v_cache, False, layout, keys, channels_of(v_cache, LATENT))
 
 
 def _finish(

@@ -13,6 +13,7 @@ from .choice import choose
 from .kernels.bias_squares import with_bias_in_squares
 from .kernels.decode import launch_decode, plan_decode
 from .kernels.forward import ForwardChoice, plan_forward
+from .kernels.panels import plan_panels
 from .kernels.quantize import plan_quantize
 from .kernels.short import plan_short
 from .kernels.unpage import plan_unpage
@@ -27,6 +28,9 @@ def plan_attention(problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec |
     lse = builder.new(problem.lse_shape, torch.float32) if problem.needs_lse else None
     out = builder.writable(inputs.layout.view(result))
     problem = problem.prepared(builder)
+    if problem.runs_in_panels:
+        plan_panels(problem, out, lse, builder)
+        return result, lse
     decode, forward, short = choose(problem, builder.gpu.multiprocessors)
     k, v = builder.readable(inputs.k), builder.readable(inputs.v)
     if decode or short:

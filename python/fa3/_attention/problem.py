@@ -6,7 +6,7 @@ from .._base.checks import check_flag, check_same_device, check_tensor, check_wr
 from .._base.dtypes import output_dtype
 from .._base.plan import PlanBuilder
 from .._base.rows import GROUP_ROWS, TILE_ROWS
-from .._base.sizes import ceil_div
+from .._base.sizes import MAX_SMALL_DIM, MAX_VALUE_DIM, ceil_div
 from .._base.spec import Operand, Spec, Tensors
 from .inputs import Inputs, check_inputs
 from .policies.bias import SQUARE
@@ -16,7 +16,7 @@ from .policies.visibility import Visibility, check_visibility
 from .policies.weights import Weights, check_weights
 
 MOST_PACKED_ROWS = 2**30
-_FEWEST_BIAS_READS = 4  # of each element, for which a copy in squares pays
+_FEWEST_BIAS_READS = 6  # of each element, for which a copy in squares pays
 
 
 class Problem(NamedTuple):
@@ -34,6 +34,10 @@ class Problem(NamedTuple):
     def recomputes_row_terms(self) -> bool:
         """Whether the backward pass works out the LSE and delta anew. An FP8 pass's LSE does not fit 16-bit scores."""
         return self.precise_gradients or self.weights.quantizes
+
+    @property
+    def runs_in_panels(self) -> bool:
+        return self.inputs.has_large_heads or self.sequences.sparse
 
     @property
     def centred(self) -> tuple[bool, bool]:
@@ -54,6 +58,12 @@ class Problem(NamedTuple):
         batch, heads, queries, keys = self.scores.bias.values.shape
         is_shared = self.sequences.count * self.inputs.heads >= _FEWEST_BIAS_READS * batch * heads
         return is_shared and queries >= GROUP_ROWS and keys >= SQUARE
+
+    @property
+    def longest_row(self) -> int:
+        """About the most keys that a query sees."""
+        bound = self.sequences.longest_keys
+        return self.visibility.most_keys_seen(self.inputs.keys if bound is None else bound)
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
@@ -114,9 +124,23 @@ def check_call(call: Any) -> Problem:
     tensors = (call.q, call.k, call.v, call.sinks, call.bias, *call.listed)
     differentiable = any(x is not None and x.requires_grad for x in tensors)
     needs_lse = check_flag("return_lse", call.return_lse) or differentiable
+    if differentiable:
+        check_differentiable(inputs, any(x is not None and x.requires_grad for x in (call.bias, *call.listed)))
     if call.out is not None:
         check_out(call.out, call.q, inputs.value_dim, differentiable)
     return Problem(inputs, sequences, visibility, scores, weights, call.out, needs_lse, deterministic, precise)
+
+
+def check_differentiable(inputs: Inputs, learns: bool) -> None:
+    """`learns` is whether the bias or a tensor in a hook needs a gradient."""
+    if inputs.head_dim > MAX_VALUE_DIM:
+        raise NotImplementedError(
+            f"q has head dim {inputs.head_dim}, but gradients need one of at most {MAX_VALUE_DIM}"
+        )
+    if learns and inputs.has_large_heads:
+        raise NotImplementedError(
+            f"bias or a tensor in score_mod requires a gradient, which needs head dims of at most {MAX_SMALL_DIM}"
+        )
 
 
 def check_out(out: Operand, q: Operand, value_dim: int, differentiable: bool) -> None:

@@ -11,10 +11,12 @@ from .._base.dtypes import FLOATS, FP8, output_dtype
 from .._base.memory import overlaps_inputs
 from .._base.operation import Planned
 from .._base.plan import PlanBuilder, Results
+from .._base.scaled_rows import LATENT, has_scaled_rows
 from .._base.sharding import Axes
-from .._base.signature import Signature, changed
+from .._base.signature import PLAIN_TYPES, Signature, changed
+from .._base.sizes import MAX_SMALL_DIM
 from .._base.spec import Spec, Tensors
-from .._base.torch_private import is_any_autocast_enabled
+from .._base.torch_private import is_any_autocast_enabled, is_intercepted
 from .._hooks.masks import record_mask
 from .._hooks.record import record
 from .._operations.masks import PackedMask, is_block_mask, pack_mask
@@ -79,10 +81,19 @@ def autocast_inputs(*inputs: Any) -> tuple[Any, ...]:
 
 
 def _autocast(call: Call) -> Call:
-    if call.kind == "paged":
+    if call.reads_cache():
         return call
     q, k, v = autocast_inputs(call.q, call.k, call.v)
     return call if q is call.q and k is call.k and v is call.v else changed(call, q=q, k=k, v=v)
+
+
+def _v_lies_in_k(call: Call) -> bool:
+    """Only the kernel for large heads gains from knowing."""
+    k, v = call.k, call.v
+    if is_intercepted() or not PLAIN_TYPES.issuperset((type(k), type(v))) or not k.is_cuda or k.ndim == 0:
+        return False
+    is_view = k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and v.shape[-1] <= k.shape[-1]
+    return is_view and k.shape[-1] > MAX_SMALL_DIM
 
 
 class Forward(AttentionOperation):
@@ -100,7 +111,7 @@ class Forward(AttentionOperation):
 
     def run(self, planned: Planned, call: Call, tensors: Tensors) -> Results:
         problem, plan, _ = planned
-        if call.kind is not None and reads_values(call.q):
+        if call.kind is not None and call.kind != "sparse" and reads_values(call.q):
             problem.check_values(tensors)
         if call.out is None:
             return plan.run(tensors) if plan else attend_in_pytorch(problem, tensors)
@@ -112,6 +123,8 @@ class Forward(AttentionOperation):
 
     def tidied(self, call: Call) -> Call:
         call = _autocast(call)
+        if not call.v_in_k and _v_lies_in_k(call):
+            call = changed(call, v_in_k=True)
         descales = read_host_descales(call, ("q_descale", "k_descale", "v_descale"))
         return super().tidied(changed(call, **descales) if descales else call)
 
@@ -129,6 +142,7 @@ class Forward(AttentionOperation):
 
     def fake(self, call: Call) -> Results:
         q, value_dim = call.q, call.v.shape[-1] if call.v_size is None else call.v_size[1]
+        value_dim = LATENT if call.reads_cache() and has_scaled_rows(call.v) else value_dim
         *batch, queries, heads, _ = q.shape
         if len(batch) != (0 if call.is_ragged() else 1):
             raise ValueError("q has the wrong number of axes")
@@ -136,7 +150,7 @@ class Forward(AttentionOperation):
         return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
 
     def differentiable_fields(self, call: Call) -> Collection[str]:
-        return () if call.kind == "paged" or getattr(call.q, "dtype", None) == FP8 else _DIFFERENTIABLE
+        return () if call.reads_cache() or getattr(call.q, "dtype", None) == FP8 else _DIFFERENTIABLE
 
     def gradients(self, call: Call, results: Results, grads: Results, needs: Call) -> dict[str, Any]:
         (out, lse), (dout, dlse) = results, grads

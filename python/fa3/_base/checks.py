@@ -11,7 +11,7 @@ import torch
 
 from .dtypes import DTYPE_NAMES
 from .memory import may_overlap_itself
-from .sizes import MAX_HEAD_DIM, MAX_LENGTH
+from .sizes import MAX_KEY_DIM, MAX_LENGTH
 from .spec import Spec
 from .torch_private import has_tangent
 
@@ -47,10 +47,10 @@ def check_rank(name: str, shape: tuple[int, ...], ragged: bool = False) -> None:
         )
 
 
-def check_shape(name: str, shape: tuple[int, ...], ragged: bool = False) -> None:
+def check_shape(name: str, shape: tuple[int, ...], ragged: bool = False, most_dim: int = MAX_KEY_DIM) -> None:
     check_rank(name, shape, ragged)
-    if not 1 <= shape[-1] <= MAX_HEAD_DIM:
-        raise ValueError(f"{name} has head dim {shape[-1]}; the supported head dims are 1 to {MAX_HEAD_DIM}")
+    if not 1 <= shape[-1] <= most_dim:
+        raise ValueError(f"{name} has head dim {shape[-1]}; the supported head dims are 1 to {most_dim}")
     if shape[-3] > MAX_LENGTH:
         raise ValueError(f"{name} has {shape[-3]} tokens; at most {MAX_LENGTH} are supported")
 

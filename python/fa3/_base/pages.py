@@ -6,40 +6,60 @@ import torch
 
 from .checks import check_dtype, check_same_device, check_tensor
 from .dtypes import FP8_STORAGE, SIXTEEN_BITS, as_bits
-from .sizes import MAX_HEAD_DIM, MAX_LENGTH, ceil_div
-from .spec import Operand
+from .scaled_rows import ROW_BYTES, has_scaled_rows
+from .sizes import MAX_KEY_DIM, MAX_LENGTH, MAX_VALUE_DIM, ceil_div
+from .spec import Operand, Spec
 
 CACHE_DTYPES = (*SIXTEEN_BITS, *FP8_STORAGE)
 
 
-def check_cache(k_cache: Any, v_cache: Any, page_table: Any, cache_seqlens: Any) -> None:
-    named = {"k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "cache_seqlens": cache_seqlens}
-    for name, tensor in named.items():
-        check_tensor(name, tensor)
-        check_same_device(name, tensor.device, k_cache.device, "k_cache")
-    for name in ("k_cache", "v_cache"):
-        shape = tuple(named[name].shape)
-        if len(shape) != 4 or shape[1] < 1 or not 1 <= shape[3] <= MAX_HEAD_DIM or max(shape) >= 2**31:
+def check_cache_pair(k_cache: Any, v_cache: Any) -> None:
+    for name, cache, most_dim in (("k_cache", k_cache, MAX_KEY_DIM), ("v_cache", v_cache, MAX_VALUE_DIM)):
+        check_tensor(name, cache)
+        check_same_device(name, cache.device, k_cache.device, "k_cache")
+        shape = tuple(cache.shape)
+        if len(shape) != 4 or shape[1] < 1 or not 1 <= channels_of(cache, most_dim) <= most_dim or max(shape) >= 2**31:
             raise ValueError(
                 f"{name} has shape {shape}, but must be (pages, page_size, kv_heads, dim), "
-                f"with a page size of at least 1 and a dim of 1 to {MAX_HEAD_DIM}"
+                f"with a page size of at least 1 and a dim of 1 to {most_dim}, or rows of {ROW_BYTES} bytes"
             )
-    check_dtype("k_cache", k_cache.dtype, CACHE_DTYPES)
+        if has_scaled_rows(cache) and isinstance(cache, Spec) and not cache.is_addressable:
+            raise ValueError(
+                f"{name} has strides {cache.strides}, but its rows must be contiguous and aligned to 16 bytes"
+            )
+    if not has_scaled_rows(k_cache):
+        check_dtype("k_cache", k_cache.dtype, CACHE_DTYPES)
     if v_cache.dtype != k_cache.dtype:
         raise TypeError(f"v_cache has dtype {v_cache.dtype}, but must have k_cache's, {k_cache.dtype}")
     if v_cache.shape[:3] != k_cache.shape[:3]:
         raise ValueError(
             f"v_cache has shape {tuple(v_cache.shape)}, but must start as k_cache's, {tuple(k_cache.shape)}"
         )
-    for name in ("page_table", "cache_seqlens"):
-        if named[name].dtype != torch.int32:
-            raise TypeError(f"{name} has dtype {named[name].dtype}, but must be torch.int32")
+    if has_scaled_rows(k_cache) != has_scaled_rows(v_cache):
+        raise ValueError(f"v_cache and k_cache must both have rows of {ROW_BYTES} bytes, or neither; pass one as both")
+
+
+def channels_of(cache: Any, if_scaled: int) -> int:
+    return if_scaled if has_scaled_rows(cache) else cache.shape[3]
+
+
+def check_cache(k_cache: Any, v_cache: Any, page_table: Any, cache_seqlens: Any) -> None:
+    check_cache_pair(k_cache, v_cache)
+    for name, tensor in (("page_table", page_table), ("cache_seqlens", cache_seqlens)):
+        check_integers(name, tensor, k_cache)
     if page_table.ndim != 2 or max(page_table.shape) > MAX_LENGTH:
         raise ValueError(f"page_table has shape {tuple(page_table.shape)}, but must be (batch, max_pages)")
     if cache_seqlens.shape != page_table.shape[:1]:
         raise ValueError(
             f"cache_seqlens has shape {tuple(cache_seqlens.shape)}, but must be (batch,) = ({page_table.shape[0]},)"
         )
+
+
+def check_integers(name: str, tensor: Any, k_cache: Any) -> None:
+    check_tensor(name, tensor)
+    check_same_device(name, tensor.device, k_cache.device, "k_cache")
+    if tensor.dtype != torch.int32:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but must be torch.int32")
 
 
 def check_pages(cache: Operand, request: int, table: list[int], start: int, end: int) -> None:
@@ -76,3 +96,10 @@ def read_request(cache: torch.Tensor, table: torch.Tensor, start: int, end: int)
     positions = torch.arange(start, end, device=cache.device)
     rows = as_bits(cache)[table[positions // cache.shape[1]].long(), positions % cache.shape[1]]
     return torch.nn.functional.pad(rows, (0, 0, 0, 0, start, 0)).view(cache.dtype).unsqueeze(0)
+
+
+def read_slots(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    """Those that the cache has, as a dense batch of one."""
+    slots = slots.long()
+    slots = slots[(slots >= 0) & (slots < cache.shape[0] * cache.shape[1])]
+    return as_bits(cache)[slots // cache.shape[1], slots % cache.shape[1]].view(cache.dtype).unsqueeze(0)

@@ -7,15 +7,24 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from .._base.checks import check_device, check_same_device, check_shape, check_tensor, check_writable, reads_values
+from .._base.checks import (
+    check_device,
+    check_dtype,
+    check_same_device,
+    check_shape,
+    check_tensor,
+    check_writable,
+    reads_values,
+)
 from .._base.descales import Descale, Factors, check_descale, read_host_descales
 from .._base.dtypes import CPP_TYPES, FP8_STORAGE, SIXTEEN_BITS, as_bits
 from .._base.memory import overlaps_inputs, share_elements
 from .._base.offsets import check_offset_tensor, check_offset_values
 from .._base.operation import Operation, Planned
-from .._base.pages import check_cache, find_slots
+from .._base.pages import channels_of, check_cache, find_slots
 from .._base.plan import PlanBuilder, Results
 from .._base.rows import Lengths, PerHead, Rows
+from .._base.scaled_rows import CHANNELS, LATENT, has_scaled_rows, pack_rows
 from .._base.sharding import Axes, is_sharded
 from .._base.signature import changed
 from .._base.spec import Spec, Tensors, address_of
@@ -43,7 +52,8 @@ def append_kv(
     Args:
         k, v: `(batch, new, kv_heads, dim)`, or `(tokens, kv_heads, dim)` with `cu_seqlens`. They have the cache's
             dtype, or are BF16 or FP16 for an FP8 cache.
-        k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2.
+        k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2. For
+            MLA they may be one cache, as in `forward_paged`, whose first channels then get `v`.
         page_table: int32 `(batch, max_pages)`.
         cache_seqlens: int32 `(batch,)`: how many tokens each request has already.
         cu_seqlens: int32 `(batch + 1,)` offsets of the requests' new tokens.
@@ -125,7 +135,8 @@ class Append(Operation[AppendCall]):
         params.cache_seqlens, params.seqlens_stride = lengths.address, lengths.strides[0]
         params.pages, params.page_size = k.cache.shape[:2]
         in_vectors = all(map(_splits_into_vectors, (k.source, k.cache, v.source, v.cache)))
-        builder.launch(params, Launch(append_program(k.source.dtype, k.cache.dtype, in_vectors), batch * tokens))
+        kind = (torch.uint8, False) if has_scaled_rows(k.cache) else (k.cache.dtype, in_vectors)
+        builder.launch(params, Launch(append_program(k.source.dtype, *kind), batch * tokens))
         return ()
 
     def run(self, planned: Planned, call: AppendCall, tensors: Tensors) -> Results:
@@ -141,7 +152,7 @@ class Append(Operation[AppendCall]):
             places = tuple(torch.tensor(slots[0], dtype=torch.long, device="cpu").view(-1, 2).T)
             rows = {name: _converted(getattr(problem, name[0]), tensors, *slots[1:]) for name in self.written}
             for name, new in rows.items():
-                as_bits(getattr(call, name).detach())[places] = new
+                as_bits(getattr(call, name).detach())[..., : new.shape[-1]][places] = new
         return ()
 
     def through_operator(self, call: AppendCall) -> Results:
@@ -193,15 +204,20 @@ def _check_new(name: str, source: Any, cache: Spec, descale: Any, batch: int, ra
     check_tensor(name, source)
     check_shape(name, source.shape, ragged)
     check_same_device(name, source.device, cache.device, "k_cache")
-    if source.shape[-2:] != cache.shape[2:] or (not ragged and source.shape[0] != batch):
+    sizes = cache.shape[2], channels_of(cache, CHANNELS if name == "k" else LATENT)
+    if source.shape[-2:] != sizes or (not ragged and source.shape[0] != batch):
         raise ValueError(
             f"{name} has shape {tuple(source.shape)}, but must have {name}_cache's heads and dim, "
-            f"{tuple(cache.shape[2:])}, and page_table's batch of {batch}"
+            f"{sizes}, and page_table's batch of {batch}"
         )
     if math.prod(source.shape[:-2]) >= 2**31:
         raise ValueError(f"{name} has {math.prod(source.shape[:-2])} tokens; fewer than 2^31 are supported")
     quantizes = cache.dtype in FP8_STORAGE and source.dtype in SIXTEEN_BITS
-    if source.dtype != cache.dtype and not quantizes:
+    if has_scaled_rows(cache):
+        check_dtype(name, source.dtype, SIXTEEN_BITS)
+        if descale is not None:
+            raise ValueError(f"{name}_descale is given, but the rows of {name}_cache have scales of their own")
+    elif source.dtype != cache.dtype and not quantizes:
         raise TypeError(
             f"{name} has dtype {source.dtype}, but must have {name}_cache's, {cache.dtype}, or 16 bits for an FP8 cache"
         )
@@ -220,7 +236,7 @@ def _check_caches_apart(problem: AppendProblem, call: AppendCall) -> None:
     if not share_elements(k.cache[:2], v.cache[:2], k.cache.itemsize, distance):
         return
     same_tokens = call.k.data_ptr() == call.v.data_ptr() and k.source[:2] == v.source[:2]
-    if distance or k.cache.strides != v.cache.strides or not (v.cache.shape[3] < k.cache.shape[3] or same_tokens):
+    if distance or k.cache.strides != v.cache.strides or not (v.source.shape[3] < k.source.shape[3] or same_tokens):
         raise ValueError(
             "v_cache shares memory with k_cache, so V would overwrite K. "
             "They must lie apart, unless v_cache is a view of the first channels of k_cache"
@@ -251,6 +267,8 @@ def _check_distinct(slots: list[tuple[int, int]], counts: list[int]) -> None:
 def _converted(new: NewTokens, tensors: Tensors, first_token: int, counts: list[int]) -> torch.Tensor:
     """For the CPU: a copy of the tokens, as the bits that the cache gets."""
     rows, dtype = new.source.bind(tensors).flatten(0, 1)[first_token : first_token + sum(counts)], new.cache.dtype
+    if has_scaled_rows(new.cache):
+        return pack_rows(rows)
     if rows.dtype != dtype:
         by_request = new.descale.by_head(tensors, len(counts), rows.shape[1])
         by_token = by_request.repeat_interleave(torch.tensor(counts, dtype=torch.long, device="cpu"), dim=0)
@@ -295,7 +313,7 @@ def append_program(dtype: torch.dtype, cache_dtype: torch.dtype, in_vectors: boo
         AppendParams,
         {
             "element": CPP_TYPES[dtype],
-            "storage": CPP_TYPES[cache_dtype],
+            "storage": "ScaledRow" if cache_dtype == torch.uint8 else CPP_TYPES[cache_dtype],
             "channels": _VECTOR_CHANNELS if in_vectors else 1,
         },
         threads=128,

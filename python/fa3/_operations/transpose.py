@@ -14,7 +14,7 @@ from .._base.operation import Operation
 from .._base.plan import PlanBuilder, Results
 from .._base.rows import Lengths, Rows, count_tiles
 from .._base.sharding import Axes
-from .._base.sizes import round_up
+from .._base.sizes import MAX_SMALL_DIM, round_up
 from .._base.spec import Spec, Tensors, address_of
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program
@@ -114,7 +114,7 @@ class Transpose(Operation[TransposeCall]):
     def check(self, call: Any) -> Spec:
         v = call.v
         check_tensor("v", v)
-        check_shape("v", v.shape)
+        check_shape("v", v.shape, most_dim=MAX_SMALL_DIM)
         if v.dtype != FP8:
             raise TypeError(f"v has dtype {v.dtype}, but only {FP8} is transposed; pass a 16-bit V to forward as it is")
         check_device("v", v.device)

@@ -26,6 +26,8 @@ def _lengths(offsets: torch.Tensor, longest: int | None, tokens: int) -> list[in
 def _scores(call: Call) -> int:
     """Fake tensors have no lengths to read, so their bounds count; or equal shares, or all that a page table holds."""
     q, k = call.q, call.k
+    if call.kind == "sparse" and call.page_table is not None:
+        return q.shape[-2] * call.page_table.numel()
     if call.cu_seqlens_q is None:
         queries = [q.shape[1]] * q.shape[0] if call.kind else [q.shape[0] * q.shape[1]]
     else:

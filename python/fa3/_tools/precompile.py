@@ -10,7 +10,7 @@ import torch
 from .._attention.kernels.tiles import HEAD_DIMS
 from .._base.checks import check_flag, is_integer
 from .._base.dtypes import DTYPE_NAMES, FP8_STORAGE
-from .._base.sizes import MAX_HEAD_DIM
+from .._base.sizes import MAX_KEY_DIM, MAX_VALUE_DIM
 from .._jit import cache, compiler
 from .._jit.program import Program
 from .sample_calls import Usage, programs_for
@@ -87,8 +87,12 @@ def _dim_pairs(given: Any) -> list[tuple[int, int]]:
     pairs = (
         [dim if isinstance(dim, tuple | list) else (dim, dim) for dim in given] if isinstance(given, Iterable) else [()]
     )
-    if not all(len(pair) == 2 and all(is_integer(dim) and 1 <= dim <= MAX_HEAD_DIM for dim in pair) for pair in pairs):
-        raise ValueError(f"head_dims must be a list of numbers from 1 to {MAX_HEAD_DIM}, or of pairs, got {given!r}")
+    are_numbers = all(len(pair) == 2 and all(is_integer(dim) and dim >= 1 for dim in pair) for pair in pairs)
+    if not are_numbers or any(dim > MAX_KEY_DIM or value_dim > MAX_VALUE_DIM for dim, value_dim in pairs):
+        raise ValueError(
+            f"head_dims must be a list of numbers from 1 to {MAX_VALUE_DIM}, or of pairs with Q's up to {MAX_KEY_DIM}, "
+            f"got {given!r}"
+        )
     return [(int(pair[0]), int(pair[-1])) for pair in pairs]
 
 

@@ -14,6 +14,7 @@ from .._attention.run import FORWARD
 from .._base.dtypes import FLOATS, FP8, FP8_STORAGE, SIXTEEN_BITS, output_dtype
 from .._base.operation import Operation
 from .._base.plan import Gpu
+from .._base.sizes import MAX_SMALL_DIM, MAX_VALUE_DIM
 from .._base.spec import Spec, contiguous_strides
 from .._jit.launch import placeholder
 from .._jit.program import Program
@@ -70,7 +71,7 @@ def _shapes(usage: Usage) -> Iterator[Call]:
             yield call
             if ragged:
                 yield call._replace(max_seqlen_q=queries, max_seqlen_k=keys)
-            elif dtype == FP8:
+            elif dtype == FP8 and max(dims) <= MAX_SMALL_DIM:
                 yield call._replace(v=_tensor(FP8, *transposed_shape(v.shape)), v_size=(keys, dims[1]))
             continue
         for page_size in _PAGE_SIZES:
@@ -106,12 +107,20 @@ def _attention(usage: Usage) -> Iterator[Sample]:
         masks = [_tensor(torch.bool, each, 1, 1) for each in {1, heads}] if "mask" in features else [None]
         for mask, bias in itertools.product(masks, _biases(usage, call)):
             masked = call._replace(mask=mask, bias=bias)
-            yield WITH_MAXIMA if "max_logit" in features and "paged" not in features else FORWARD, masked
-            if features & _BACKWARD_FEATURES and is_wide and "paged" not in features:
+            operation = WITH_MAXIMA if "max_logit" in features and "paged" not in features else FORWARD
+            yield operation, masked
+            if usage.head_dim > MAX_SMALL_DIM and usage.value_dim < usage.head_dim:
+                yield operation, masked._replace(v_in_k=True)
+            if (
+                features & _BACKWARD_FEATURES
+                and is_wide
+                and "paged" not in features
+                and usage.head_dim <= MAX_VALUE_DIM
+            ):
                 out = _tensor(usage.dtype, *call.q.shape[:-1], usage.value_dim)
                 rows = _tensor(torch.float32, heads, call.q.shape[-3])
                 yield BACKWARD, masked._replace(out=out, dout=out, lse=rows)
-                if bias:
+                if bias and max(usage.head_dim, usage.value_dim) <= MAX_SMALL_DIM:
                     yield LEARNED, masked._replace(dout=out, lse=rows, delta=rows, learned=BIAS)
 
 

@@ -12,9 +12,7 @@ from .._base.torch_private import is_intercepted
 _DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
-def shared_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, qv: Any = None) -> dict[str, Any]:
-    if qv is not None:
-        raise NotImplementedError("qv is given, but fa3 has no second query term; only None is accepted")
+def shared_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
     if isinstance(window_size, torch.Tensor):
         window_size = window_size.tolist()
     elif isinstance(window_size, (tuple, list)):
@@ -67,6 +65,22 @@ def check_per_sequence(name: str, values: Any, batch: int, device: torch.device)
     if values.shape != (batch,):
         raise ValueError(f"{name} has shape {tuple(values.shape)}, but must be (batch,) = ({batch},)")
     check_same_device(name, values.device, device)
+
+
+def check_like(
+    name: str,
+    tensor: Any,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    differentiable: bool = False,
+) -> None:
+    check_tensor(name, tensor, differentiable)
+    if (tensor.shape, tensor.dtype) != (shape, dtype):
+        raise ValueError(
+            f"{name} is {tensor.dtype} of shape {tuple(tensor.shape)}, but must be {dtype} of {tuple(shape)}"
+        )
+    check_same_device(name, tensor.device, device)
 
 
 def check_range(name: str, values: torch.Tensor, most: torch.Tensor | int) -> None:

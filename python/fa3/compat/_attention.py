@@ -10,6 +10,7 @@ from .._base.descales import Descale
 from .._operations.merge import merge_states
 from ._arguments import as_flag, check_chunk, descale_options, shared_options
 from ._batches import Layout, make_call, run_forward
+from ._qv import with_qv
 
 _OTHER_ORDER = "flash-attn 2 has dropout_p in that place; for its order of arguments use fa3.compat.flash_attn"
 
@@ -20,7 +21,7 @@ def flash_attn_func(
     v: torch.Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    qv: None = None,
+    qv: torch.Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -38,7 +39,7 @@ def flash_attn_func(
     Args:
         q, k, v: `(batch, seq, heads, dim)`.
         attention_chunk: if positive, a query sees only the keys in the chunk of that size where it lies itself.
-        qv: must be None.
+        qv: of q's shape with v's `dim`. Its dot product with `v` is added to that of `q` and `k`.
         num_splits, pack_gqa, sm_margin: ignored.
 
     The other arguments are `fa3.forward`'s.
@@ -52,9 +53,10 @@ def flash_attn_func(
     """
     if type(softmax_scale) in (float, int) and softmax_scale == 0:
         warnings.warn(f"softmax_scale is 0, so all keys weigh the same. {_OTHER_ORDER}", stacklevel=2)
-    options = shared_options(softmax_scale, causal, window_size, softcap, qv)
+    options = shared_options(softmax_scale, causal, window_size, softcap)
     options.update(descale_options((q, k, v), (q_descale, k_descale, v_descale)))
     options.update(deterministic=as_flag(deterministic), return_lse=bool(return_attn_probs))
+    q, k, v = with_qv(q, k, v, qv)
     return run_forward(make_call((q, k, v), options, chunk=check_chunk(attention_chunk)), q)
 
 
@@ -70,7 +72,7 @@ def flash_attn_varlen_func(
     seqused_k: torch.Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    qv: None = None,
+    qv: torch.Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -103,10 +105,11 @@ def flash_attn_varlen_func(
     """
     if isinstance(seqused_q, float):
         raise TypeError(f"seqused_q must be a torch.Tensor, got {seqused_q}. {_OTHER_ORDER}")
-    options = shared_options(softmax_scale, causal, window_size, softcap, qv)
+    options = shared_options(softmax_scale, causal, window_size, softcap)
     options.update(descale_options((q, k, v), (q_descale, k_descale, v_descale)))
     options.update(deterministic=as_flag(deterministic), return_lse=bool(return_attn_probs))
     layouts = Layout(cu_seqlens_q, max_seqlen_q, seqused_q), Layout(cu_seqlens_k, max_seqlen_k, seqused_k)
+    q, k, v = with_qv(q, k, v, qv)
     return run_forward(make_call((q, k, v), options, *layouts, check_chunk(attention_chunk)), q)
 
 

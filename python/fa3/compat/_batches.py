@@ -16,6 +16,7 @@ from ._alibi import alibi, check_slopes
 from ._arguments import (
     as_dense,
     as_length,
+    check_like,
     check_per_sequence,
     check_range,
     checks_values,
@@ -145,12 +146,3 @@ def run_backward(
     for tensor, gradient in zip(into, gradients, strict=False):
         if tensor is not None:
             tensor.copy_(gradient.view(tensor.shape))
-
-
-def check_like(name: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-    check_tensor(name, tensor)
-    if (tensor.shape, tensor.dtype) != (shape, dtype):
-        raise ValueError(
-            f"{name} is {tensor.dtype} of shape {tuple(tensor.shape)}, but must be {dtype} of {tuple(shape)}"
-        )
-    check_same_device(name, tensor.device, device)

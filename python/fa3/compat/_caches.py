@@ -26,6 +26,7 @@ from ._arguments import (
 )
 from ._batches import Layout
 from ._no_gradients import run_without_gradients, wanting_gradients
+from ._qv import check_qv, with_qv
 from ._repage import Cache, skip_padding, split_into_chunks, split_off_unused
 
 _NEEDS = (
@@ -68,10 +69,11 @@ def attend_to_cache(
     options: dict[str, Any],
     chunk: Any = 0,
     slopes: Any = None,
+    qv: Any = None,
 ) -> Any:
     """The output, or that and the LSE."""
-    if wanting := wanting_gradients(q, given.k, given.v, new.k, new.v):
-        arguments = (q, queries, given, new, options, chunk, slopes)
+    if wanting := wanting_gradients(q, given.k, given.v, new.k, new.v, qv):
+        arguments = (q, queries, given, new, options, chunk, slopes, qv)
         return run_without_gradients(lambda: attend_to_cache(*arguments), wanting, "attention to a cache")
     chunk, batch = check_chunk(chunk), _check_tokens("q", q, "cu_seqlens_q", queries.offsets)
     options["max_seqlen_q"] = as_length(queries.longest)
@@ -89,6 +91,8 @@ def attend_to_cache(
         check_per_sequence("seqused_q", queries.used, batch, q.device)
         check_range("seqused_q", queries.used, q.shape[1] if queries.offsets is None else queries.offsets.diff())
     slopes = None if slopes is None else check_slopes(slopes, batch, q)
+    if qv is not None:
+        check_qv(q, cache.k, cache.v, qv)
     if (k := new.k) is not None:
         if _check_tokens("k", k, "cu_seqlens_k_new", new.offsets) != batch or k.shape[-1] != q.shape[-1]:
             raise ValueError(f"k has shape {tuple(k.shape)}, but must have q's batch {batch} and dim {q.shape[-1]}")
@@ -98,6 +102,9 @@ def attend_to_cache(
             rising = bool(options["causal"] or chunk) or options["window_size"] != NO_WINDOW
             q, k = _rotated(q, queries.offsets, new, cache.lengths, rising)
         cache = _append(k, new.v, cache, new.offsets, options)
+    if qv is not None:
+        q, k_cache, v_cache = with_qv(q, cache.k, cache.v, qv)
+        cache = Cache(k_cache, v_cache, cache.table, cache.lengths)
     if given.leftpad is not None and cache.has_slots:
         cache = skip_padding(cache, given.leftpad)
     return _attend(q, queries, cache, chunk, slopes, options)

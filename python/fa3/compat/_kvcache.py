@@ -17,7 +17,7 @@ def flash_attn_with_kvcache(
     v_cache: torch.Tensor,
     k: torch.Tensor | None = None,
     v: torch.Tensor | None = None,
-    qv: None = None,
+    qv: torch.Tensor | None = None,
     rotary_cos: torch.Tensor | None = None,
     rotary_sin: torch.Tensor | None = None,
     cache_seqlens: int | torch.Tensor | None = None,
@@ -68,7 +68,7 @@ def flash_attn_with_kvcache(
         >>> k_cache, v_cache = torch.zeros(2, 2, 512, 4, 64, device="cuda", dtype=torch.bfloat16)
         >>> out = fa3.compat.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=0, causal=True)
     """
-    options = shared_options(softmax_scale, causal, window_size, softcap, qv)
+    options = shared_options(softmax_scale, causal, window_size, softcap)
     options.update(descale_options((q, k_cache, v_cache), (q_descale, k_descale, v_descale)))
     results = attend_to_cache(
         q,
@@ -77,6 +77,7 @@ def flash_attn_with_kvcache(
         NewTokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved),
         {**options, "num_splits": num_splits, "return_lse": bool(return_softmax_lse)},
         attention_chunk,
+        qv=qv,
     )
     return with_scratch(results) if return_softmax_lse else results
 

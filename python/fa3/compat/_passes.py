@@ -7,9 +7,10 @@ import torch
 from .._base.checks import check_tensor, check_writable
 from .._base.descales import Descale
 from .._base.dtypes import output_dtype
-from ._arguments import as_flag, check_chunk, descale_options, shared_options, with_scratch
-from ._batches import Layout, check_like, make_call, run_backward, run_forward
+from ._arguments import as_flag, check_chunk, check_like, descale_options, shared_options, with_scratch
+from ._batches import Layout, make_call, run_backward, run_forward
 from ._caches import CacheArguments, NewTokens, attend_to_cache
+from ._qv import with_qv
 
 
 def _flash_attn_forward(
@@ -18,7 +19,7 @@ def _flash_attn_forward(
     v: torch.Tensor,
     k_new: torch.Tensor | None = None,
     v_new: torch.Tensor | None = None,
-    qv: None = None,
+    qv: torch.Tensor | None = None,
     out_: torch.Tensor | None = None,
     cu_seqlens_q: torch.Tensor | None = None,
     cu_seqlens_k: torch.Tensor | None = None,
@@ -57,7 +58,7 @@ def _flash_attn_forward(
         The output, the LSE and two empty tensors.
     """
     window = (window_size_left, window_size_right) if window_size is None else window_size
-    options = shared_options(softmax_scale, causal, window, softcap, qv)
+    options = shared_options(softmax_scale, causal, window, softcap)
     options.update(descale_options((q, k, v), (q_descale, k_descale, v_descale)), return_lse=True)
     if (out := out_ if out is None else out) is not None:
         _check_out(out, q, v)
@@ -67,9 +68,12 @@ def _flash_attn_forward(
         if cu_seqlens_k is not None:
             raise ValueError("cu_seqlens_k is given, but a cache takes its lengths from seqused_k")
         cache = CacheArguments(k, v, page_table, kv_batch_idx, seqused_k, leftpad_k)
-        found, lse = attend_to_cache(q, queries, cache, new, {**options, "num_splits": num_splits}, attention_chunk)
+        found, lse = attend_to_cache(
+            q, queries, cache, new, {**options, "num_splits": num_splits}, attention_chunk, qv=qv
+        )
     else:
         keys = Layout(cu_seqlens_k, max_seqlen_k, seqused_k, leftpad_k)
+        q, k, v = with_qv(q, k, v, qv)
         found, lse = run_forward(make_call((q, k, v), options, queries, keys, check_chunk(attention_chunk)), q)
     return with_scratch((found if out is None else out.copy_(found), lse))
 

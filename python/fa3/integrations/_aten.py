@@ -18,7 +18,7 @@ from .._base.dtypes import SIXTEEN_BITS
 from .._base.operation import remember
 from .._base.plan import LoadedPlan
 from .._base.signature import PLAIN_TYPES, Signature, changed, signature_of
-from .._base.sizes import MAX_HEAD_DIM
+from .._base.sizes import MAX_SMALL_DIM, MAX_VALUE_DIM
 from .._base.spec import Tensors
 from .._base.torch_private import is_intercepted
 
@@ -27,7 +27,7 @@ _SDPA_PLANS: OrderedDict[Signature, LoadedPlan | None] = OrderedDict()
 
 def _accepts(q: torch.Tensor, v: torch.Tensor, dropout: float, *unsupported: Any) -> bool:
     plain = dropout == 0 and all(each is None or each is False for each in unsupported)
-    return plain and q.dtype in SIXTEEN_BITS and max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_DIM and is_hopper(q.device)
+    return plain and q.dtype in SIXTEEN_BITS and max(q.shape[-1], v.shape[-1]) <= MAX_VALUE_DIM and is_hopper(q.device)
 
 
 def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor | None:
@@ -38,7 +38,7 @@ def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **
 
     Calls with dropout are taken here with their gradients, or not at all. Below, one pass might run on fa3 and the
     other on PyTorch, which draws other bits. Calls with a mask are taken with their gradients too, since below a
-    boolean one has become additive, and a learned one goes to another back end.
+    boolean one has become additive, and a learned one goes to another back end; as large heads do.
     """
     has_mask = bool(rest) and rest[0] is not None
     if not type(q) is type(k) is type(v) is torch.Tensor or (has_mask and type(rest[0]) not in PLAIN_TYPES):
@@ -58,7 +58,11 @@ def whole_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **
         if call.dropout_p or _needs_gradient(*tensors):
             return FORWARD.execute(with_dropout(call, call.dropout_p))[0]
         out = FORWARD.execute(call, True)[0]
-    except (TypeError, ValueError):  # PyTorch broadcasts more, and has its own words for what is wrong
+    except (
+        TypeError,
+        ValueError,
+        NotImplementedError,
+    ):  # PyTorch broadcasts more, and has its own words for what is wrong
         return None
     if planned := FORWARD.known_plan(*FORWARD.take_apart(call), False):
         remember(_SDPA_PLANS, signature, planned.plan)
@@ -79,9 +83,9 @@ def _sdpa_call(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call | None:
-    if mask is None and not dropout and _needs_gradient(q, k, v):
-        return None
     if not q.ndim == k.ndim == v.ndim == 4 or not _accepts(q, v, 0):
+        return None
+    if mask is None and not dropout and max(q.shape[3], v.shape[3]) <= MAX_SMALL_DIM and _needs_gradient(q, k, v):
         return None
     if (q.shape[1] != k.shape[1] and not enable_gqa) or (causal and q.shape[2] != k.shape[2]):
         return None

@@ -4,6 +4,7 @@ import einops
 import torch
 
 from ..._base.dtypes import output_dtype
+from ..._base.scaled_rows import LATENT, unpack_rows
 from ..._base.spec import Tensors
 from ..._operations.transpose import restore_v
 from ..problem import Problem
@@ -59,6 +60,8 @@ def attend_into(problem: Problem, tensors: Tensors, out: torch.Tensor, *by_row: 
     by_kv_head = (problem.scores.scale_by_head(*sizes), problem.weights.v_descale.by_head(*sizes))
     scales = [einops.repeat(each, "b h -> b (h g) 1 1", g=inputs.group) for each in by_kv_head]
     for batches, rows, *kv in sequences.pieces(tensors, q, k, v, problem.visibility.first_key):
+        if inputs.scaled_rows:
+            kv = [unpack_rows(kv[0]), unpack_rows(kv[1])[..., :LATENT]]
         with torch.autocast("cpu", enabled=False):
             out[rows], *found = _attend_dense(problem, tensors, (q[rows], *kv), scales, batches)
         for whole, own in zip(by_row, found, strict=False):

@@ -1,5 +1,6 @@
 """Plans the kernels of hopper/backward/."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +21,12 @@ from .backward_variant import (
     Gradient,
     Phase,
     choose_backward_variant,
+    surrounding_passes,
 )
 from .bias_squares import with_bias_in_squares
 from .features import shared_features
+from .panels import PANEL
+from .panels_backward import PanelPass, panel_backward_program, panel_tiling
 from .short import prefers_short_backward, short_launch
 
 _LOG2_E = 1.4426950408889634
@@ -49,6 +53,8 @@ def plan_backward(
     """The problem is prepared. Writes dQ, dK and dV; and a recomputed LSE and the delta, if they have places."""
     inputs, slope = problem.inputs, problem.scores.slope_hook()
     operands = [builder.readable(spec) for spec in (*inputs[:3], upstream.dout)]
+    if inputs.has_large_heads:
+        return _plan_in_panels(problem, upstream, operands, gradients, delta, builder)
     if prefers_short_backward(problem):
         launch = short_launch(problem, inputs.group, backward=True)
         params = _shared_params(problem, launch.program, WARP_ROWS)
@@ -85,6 +91,30 @@ def plan_backward(
         Launch(finish, blocks + ceil_div(128 * params.divided_tiles * tiling.pieces, PASS_THREADS)),
         **tensor_maps(problem, tiling.padded_dims, operands, tiling.block_queries, tiling.tile_keys),
     )
+
+
+def _plan_in_panels(
+    problem: Problem,
+    upstream: Upstream,
+    operands: list[Spec],
+    gradients: list[Spec],
+    delta: Spec | None,
+    builder: PlanBuilder,
+) -> None:
+    inputs, features = problem.inputs, shared_features(problem.switches())
+    tiling = panel_tiling(inputs.head_dim, inputs.value_dim)
+    program = functools.partial(panel_backward_program, inputs.dtype, tiling, features, problem.scores.slope_hook())
+    params = _shared_params(problem, program(PanelPass.DQ), PANEL)
+    _fill_saved(params, upstream, operands[3], builder)
+    _fill_results(params, upstream, gradients, delta, builder)
+    params.key_tiles = count_tiles(inputs.keys, problem.sequences.ragged_count, PANEL)
+    of_queries, of_keys = inputs.heads * params.query_blocks, inputs.kv_heads * inputs.batch * params.key_tiles
+    params.stats = builder.scratch((of_queries, tiling.stats_bytes)).address
+    params.counters = builder.scratch((_COUNTER_BYTES,)).address
+    builder.launch(params, Launch(surrounding_passes(inputs.dtype, tiling, features.ragged)[0], of_queries))
+    passes = list(PanelPass)[not problem.precise_gradients :]
+    launches = (Launch(program(each), of_keys if each >= PanelPass.DK else of_queries) for each in passes)
+    builder.launch(params, *launches, **tensor_maps(problem, (PANEL, PANEL), operands, PANEL, PANEL))
 
 
 def _fill_saved(params: Any, upstream: Upstream, dout: Spec, builder: PlanBuilder) -> None:

@@ -189,7 +189,7 @@ class BackwardVariant:
     @property
     def passes(self) -> tuple[Program, Program]:
         """Those before and after it."""
-        return _passes(self.dtype, self.tiling, self.features.ragged)
+        return surrounding_passes(self.dtype, self.tiling, self.features.ragged)
 
     @property
     def _kind(self) -> str:
@@ -206,7 +206,7 @@ class BackwardVariant:
 
 
 @functools.lru_cache(maxsize=512)
-def _passes(dtype: torch.dtype, tiling: BackwardTiling, ragged: bool) -> tuple[Program, Program]:
+def surrounding_passes(dtype: torch.dtype, tiling: BackwardTiling, ragged: bool) -> tuple[Program, Program]:
     def program(name: str, when: str) -> Program:
         kind, dims = f"{DTYPE_NAMES[dtype]}{' ragged' * ragged}", name_dims(*tiling[:2])
         title = f"the pass {when} a {kind} backward in tiles of {tiling.tile_keys} keys for head dim {dims}"

@@ -5,8 +5,9 @@ import dataclasses
 import enum
 import functools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,13 +32,16 @@ from .tiles import SHARED_LIMIT
 
 INTEGER_UNIT = 2**30  # what the largest term counts as, where the sums are integers
 _MOST_STAGES, _STATS_BYTES, _BOOKKEEPING_BYTES = 4, 8 * TILE_ROWS, 1024
-_ITEM_COST, _MOST_PARTS = 2, 256  # the first in steps
+_MOST_PARTS = 256
+_STEP_COSTS = {128: 1.0, 64: 0.6}  # by their keys
+# In steps: what an item costs besides its own, and what adding up parts does; and how many parts one step would add.
+_ITEM_COST, _ADDING_COST, _ADDED_ITEMS = 2, 4, 32
 
 _FIELDS = (
     *((name, TensorMap) for name in ("q", "k", "v", "dout")),
     ("result", Rows),
     *((name, ctypes.c_void_p) for name in ("lse", "delta", "largest")),
-    *((name, ctypes.c_uint32) for name in ("heads", "group", "summed_axes", "parts", "adding")),
+    *((name, ctypes.c_uint32) for name in ("heads", "group", "summed_axes", "parts", "adding", "rounds")),
     *((name, ctypes.c_int32) for name in ("queries", "keys")),  # of a bias's result
 )
 
@@ -52,19 +56,13 @@ class LearnedVariant:
     head_dim: int
     value_dim: int
     features: Features
+    step_keys: int = 64
     slope: Hook | None = None  # of the score_mod, by what is learned
     element: str = ""  # the C++ that tells which one a score reads; empty for the bias
-    result: torch.dtype = torch.float32
 
     @property
     def padded_dims(self) -> tuple[int, int]:
         return round_up(self.head_dim, 32), round_up(self.value_dim, 32)
-
-    @property
-    def step_keys(self) -> int:
-        """More keys load fewer bytes for each score, but need room."""
-        has_registers = self.slope is None and self.features.bias != torch.float32
-        return 128 if has_registers and sum(self.padded_dims) <= 192 else 64
 
     @functools.cached_property
     def program(self) -> Program:
@@ -79,7 +77,6 @@ class LearnedVariant:
             with_policies("LearnedParams", _FIELDS, *hooks),
             {
                 "element": element,
-                "result": CPP_TYPES[self.result],
                 "target": "UserElement" if self.element else "void",
                 "score_slope": "UserScoreSlope" if self.slope else "void",
                 "head_dim": self.head_dim,
@@ -103,6 +100,16 @@ class LearnedVariant:
 _variant = functools.lru_cache(maxsize=512)(LearnedVariant)
 
 
+class _Division(NamedTuple):
+    cost: float
+    parts: int
+    workers: int
+    variant: LearnedVariant
+
+
+_cost = operator.attrgetter("cost")
+
+
 class LearnedPlanner:
     """The problem is prepared. `delta` is as the backward pass left it, and `lse` the one that it used."""
 
@@ -118,16 +125,18 @@ class LearnedPlanner:
         """It has a first axis of parts, and is yet to be summed to the bias's size."""
         bias, slope = self._problem.scores.bias, self._problem.scores.slope_hook()
         assert bias is not None
-        summed, variant = [size == 1 for size in bias.shape], self._variant(slope)
-        parts, workers = self._divide(variant, summed, bias.shape[2:])
-        if parts == 1 and not any(summed[2:]):
-            variant = self._variant(slope, "", bias.dtype)
+        # Steps of more keys load fewer bytes for each score, but need room.
+        summed, variants = [size == 1 for size in bias.shape], [self._variant(64, slope)]
+        if slope is None and bias.dtype.itemsize == 2 and sum(variants[0].padded_dims) <= 192:
+            variants.append(self._variant(128))
+        _, parts, workers, variant = min((self._divide(each, summed, bias.shape[2:]) for each in variants), key=_cost)
+        dtype = bias.dtype if parts == 1 and not any(summed[2:]) else torch.float32
         lengths = (TILE_ROWS if summed[2] else bias.shape[2], variant.step_keys if summed[3] else bias.shape[3])
-        result = self._builder.new((parts, *bias.shape[:2], *lengths), variant.result)
+        result = self._builder.new((parts, *bias.shape[:2], *lengths), dtype)
         batches = result.viewed((parts * bias.shape[0], *result.shape[2:]), result.strides[1:])
         params = self._params(variant, summed, parts)
         params.result = Rows.of(self._builder.writable(batches).transpose(1, 2))
-        params.queries, params.keys = lengths
+        (params.queries, params.keys), params.rounds = lengths, dtype != torch.float32
         self._launch(params, variant, workers)
         return result
 
@@ -139,27 +148,34 @@ class LearnedPlanner:
         for adding in (_Adding.LARGEST, _Adding.INTEGERS) if in_integers else (_Adding.FLOATS,):
             for load in hook.loads_of(number):
                 slope = write_hook(slope_steps(hook.steps, load), "UserScoreSlope")
-                variant, read = self._variant(slope, write_element(hook.steps, load)), inputs_behind(hook.steps, load)
+                variant, read = (
+                    self._variant(64, slope, write_element(hook.steps, load)),
+                    inputs_behind(hook.steps, load),
+                )
                 summed = [name not in read and "score" not in read for name in INPUTS[1:]]
-                parts, workers = self._divide(variant, summed, (1, 1))
+                _, parts, workers, _ = self._divide(variant, summed, (1, 1))
                 params = self._params(variant, summed, parts)
                 params.result.data, params.largest, params.adding = sums.address, address_of(largest), adding
                 self._launch(params, variant, workers)
         return sums, largest
 
-    def _divide(self, variant: LearnedVariant, summed: list[bool], least: Sequence[int]) -> tuple[int, int]:
-        """Into how many parts each item's steps go, so that the last wave ends first; and the number of workers."""
+    def _divide(self, variant: LearnedVariant, summed: list[bool], least: Sequence[int]) -> _Division:
+        """Into how many parts each item's steps go, so that the last wave ends first."""
         inputs, sequences, workers = self._problem.inputs, self._problem.sequences, self._builder.gpu.multiprocessors
-        queries, keys = (
-            max(sequences.longest_queries or inputs.queries, least[0]),
-            max(sequences.longest_keys or inputs.keys, least[1]),
-        )
+        queries = max(sequences.longest_queries or inputs.queries, least[0])
+        keys = max(sequences.longest_keys or inputs.keys, least[1])
         counts = (sequences.count, inputs.heads, ceil_div(queries, TILE_ROWS), ceil_div(keys, variant.step_keys))
         steps = math.prod(count for count, is_summed in zip(counts, summed, strict=True) if is_summed)
         items = math.prod(counts) // steps
-        choices = range(1, min(steps, _MOST_PARTS, ceil_div(4 * workers, items)) + 1)
-        parts = min(choices, key=lambda each: ceil_div(items * each, workers) * (ceil_div(steps, each) + _ITEM_COST))
-        return parts, min(workers, items * parts)
+
+        def division(parts: int) -> _Division:
+            cost = ceil_div(items * parts, workers) * (ceil_div(steps, parts) + _ITEM_COST)
+            adding = (parts > 1) * (_ADDING_COST + items * parts / _ADDED_ITEMS)
+            return _Division(
+                (cost + adding) * _STEP_COSTS[variant.step_keys], parts, min(workers, items * parts), variant
+            )
+
+        return min(map(division, range(1, min(steps, _MOST_PARTS, ceil_div(4 * workers, items)) + 1)), key=_cost)
 
     def _params(self, variant: LearnedVariant, summed: list[bool], parts: int) -> Any:
         params, inputs = variant.program.params(), self._problem.inputs

@@ -11,6 +11,7 @@ from ..._base.rows import TILE_ROWS
 from ..._base.sizes import ceil_div, round_up
 from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
+from ..problem import Problem
 from .params import WorkspaceLayout, forward_params
 
 SLOTS_PER_WORKER = 2
@@ -31,6 +32,20 @@ def choose_parts(tiles: int, queries: int, keys: int, window: tuple[int, int], w
         return max(longest + TILE_COST, waves * (mean_keys / parts + TILE_COST)) + merge
 
     return min(range(1, min(SLOTS_PER_WORKER * workers // tiles, most_keys // TILE_COST) + 1), key=time, default=1)
+
+
+def choose_most_parts(problem: Problem, tiles: int, workers: int) -> int:
+    """That a tile is split into; in a dense batch, exactly so many."""
+    inputs, sequences, keys = problem.inputs, problem.sequences, problem.longest_row
+    if problem.weights.tracks_maxima:  # the merge does not know them
+        return 1
+    if not sequences.listed:
+        return choose_parts(tiles, inputs.queries, inputs.keys, problem.visibility.window, workers)
+    if sequences.batch_invariant:  # `keys` only spares the slots that no request could use
+        return max(min(sequences.most_parts, MOST_FIXED_PARTS, (keys + TILE_ROWS) // SHORTEST_FIXED_PART), 1)
+    # The tile planner decides, unless even the fewest tiles that there can be would fill the GPU.
+    may_pay = keys > 2 * SPLIT_COST and (sequences.paged or tiles < SLOTS_PER_WORKER * workers)
+    return sequences.most_parts if may_pay else 1
 
 
 @functools.cache

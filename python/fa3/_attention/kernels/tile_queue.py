@@ -16,15 +16,15 @@ _ENTRY_BYTES = 16  # of the queue's counters, and of each sequence in it
 
 
 @functools.cache
-def queue_program(ragged: bool, paged: bool, invariant: bool) -> Program:
-    costs = {"tile_rows": TILE_ROWS, "tile_cost": TILE_COST, "split_cost": SPLIT_COST}
+def queue_program(ragged: bool, paged: bool, invariant: bool, tile_rows: int = TILE_ROWS) -> Program:
+    costs = {"tile_rows": tile_rows, "tile_cost": TILE_COST, "split_cost": SPLIT_COST}
     costs |= {"fixed_part_cost": FIXED_PART_COST, "shortest_fixed_part": SHORTEST_FIXED_PART}
     options = {"ragged": ragged, "paged": paged, "invariant": invariant}
     title = f"the{''.join(f' {name}' for name, value in options.items() if value)} tile planner"
     return make_program(title, "hopper/schedule/plan.cuh", "plan", forward_params(), options | costs, threads=256)
 
 
-def plan_queue(params: Any, builder: PlanBuilder, sequences: Sequences) -> Launch:
+def plan_queue(params: Any, builder: PlanBuilder, sequences: Sequences, tile_rows: int = TILE_ROWS) -> Launch:
     params.queue = builder.scratch((1 + sequences.count * sequences.listed, _ENTRY_BYTES)).address
-    program = queue_program(sequences.ragged, sequences.paged, sequences.batch_invariant)
+    program = queue_program(sequences.ragged, sequences.paged, sequences.batch_invariant, tile_rows)
     return Launch(program, 1 + _CLEARING_BLOCKS * sequences.ragged)

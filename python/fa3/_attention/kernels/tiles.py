@@ -47,6 +47,7 @@ _FAST_SOFTMAX_EIGHTHS = {64: 8, 128: 6, 192: 6, 256: 0}
 
 HEAD_DIMS = (64, 128, 256)  # the usual ones
 SHARED_LIMIT = 227 * 1024
+SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
 _BOOKKEEPING_BYTES = 1024  # barriers and published tiles
 
 

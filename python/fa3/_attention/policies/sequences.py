@@ -8,7 +8,7 @@ import torch
 
 from ..._base.checks import check_flag, is_integer, type_name
 from ..._base.offsets import check_longest, check_offset_pair, check_offset_tensor, check_offset_values
-from ..._base.pages import check_pages, read_request
+from ..._base.pages import check_pages, read_request, read_slots
 from ..._base.plan import PlanBuilder
 from ..._base.rows import Lengths, Pages
 from ..._base.sizes import MAX_LENGTH
@@ -36,6 +36,7 @@ class Sequences(NamedTuple):
     page_table: Spec | None = None
     most_parts: int = ANY_PARTS  # that a request's keys may be split into
     batch_invariant: bool = False
+    indices: Spec | None = None  # each sequence of a sparse call is one query, with this list of a cache's slots
 
     @property
     def ragged(self) -> bool:
@@ -44,6 +45,14 @@ class Sequences(NamedTuple):
     @property
     def paged(self) -> bool:
         return self.page_table is not None
+
+    @property
+    def sparse(self) -> bool:
+        return self.indices is not None
+
+    @property
+    def reads_cache(self) -> bool:
+        return self.paged or self.sparse
 
     @property
     def listed(self) -> bool:
@@ -59,7 +68,7 @@ class Sequences(NamedTuple):
 
     def prepared(self, builder: PlanBuilder) -> "Sequences":
         if self.k_offsets is None:
-            return self
+            return self._replace(indices=builder.with_contiguous_rows(self.indices)) if self.indices else self
         return self._replace(
             q_offsets=self.q_offsets and builder.contiguous(self.q_offsets),
             k_offsets=builder.contiguous(self.k_offsets),
@@ -69,8 +78,8 @@ class Sequences(NamedTuple):
     def fill(self, params: Any, inputs: Inputs) -> None:
         params.q_lengths = Lengths(address_of(self.q_offsets), inputs.queries, self.count)
         params.k_lengths = Lengths(address_of(self.k_offsets), inputs.keys, self.count)
-        if self.page_table:
-            params.pages = Pages.of(self.page_table, *inputs.k.shape[:2])
+        if table := self.page_table or self.indices:
+            params.pages = Pages.of(table, *inputs.k.shape[:2])
 
     def check_covered(
         self, name: str, shape: tuple[int, ...], heads: int, broadcasts_tokens: bool = True
@@ -109,6 +118,15 @@ class Sequences(NamedTuple):
     ) -> Iterator[tuple[slice, tuple[slice, slice], torch.Tensor, torch.Tensor]]:
         """For the CPU, the batch as dense problems: their sequences, where in Q their rows are, and their K and V."""
         whole = slice(None)
+        if self.indices:
+            for index, slots in enumerate(self.indices.bind(tensors)):
+                yield (
+                    (sequence := slice(index, index + 1)),
+                    (sequence, whole),
+                    read_slots(k, slots),
+                    read_slots(v, slots),
+                )
+            return
         if self.k_offsets is None:
             yield slice(0, self.count), (whole, whole), k, v
             return
@@ -151,6 +169,8 @@ def _check_side(side: str, offsets: list[int], tokens: int, longest: int | None)
 def check_sequences(call: Any, inputs: Inputs) -> Sequences:
     if call.kind is None:
         return Sequences(inputs.batch, inputs.queries, inputs.keys)
+    if call.kind == "sparse":
+        return Sequences(inputs.batch, 1, inputs.keys, indices=call.page_table)
     offsets, longest = call.cu_seqlens_q, check_longest("max_seqlen_q", call.max_seqlen_q)
     if call.kind == "ragged":
         check_offset_pair(call.q, offsets, call.cu_seqlens_k)

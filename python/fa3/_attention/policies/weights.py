@@ -101,5 +101,10 @@ def check_weights(call: Any, inputs: Inputs, sequences: Sequences) -> Weights:
         check_same_device("sinks", sinks.device, inputs.q.device)
     v_descale = check_descale("v_descale", call.v_descale, inputs.k, sequences.count)
     return Weights(
-        sinks, v_descale, fp8 and inputs.dtype != FP8, fast_softmax, fp8 and sequences.paged, check_dropout(call)
+        sinks,
+        v_descale,
+        fp8 and inputs.dtype != FP8 and not inputs.has_large_heads,
+        fast_softmax,
+        fp8 and sequences.paged,
+        check_dropout(call),
     )

@@ -12,8 +12,8 @@ from ..._attention.policies.dropout import check_probability, with_dropout
 from ..._base.checks import check_tensor
 from ..._base.offsets import check_offset_tensor
 from ..._base.signature import changed
-from .._arguments import as_flag, shared_options
-from .._batches import Layout, check_like, make_call, run_backward, run_forward
+from .._arguments import as_flag, check_like, shared_options
+from .._batches import Layout, make_call, run_backward, run_forward
 from .._caches import CacheArguments, NewTokens, attend_to_cache
 
 

@@ -12,7 +12,7 @@ from ..._attention.policies.dropout import with_dropout
 from ..._attention.run import attend, autocast_inputs
 from ..._base.dtypes import SIXTEEN_BITS
 from ..._base.signature import changed
-from ..._base.sizes import MAX_HEAD_DIM
+from ..._base.sizes import MAX_VALUE_DIM
 from .._aten import top_left_call
 
 
@@ -26,11 +26,11 @@ def sdpa_call(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call | None:
-    """Heads come first. It is None for what stays with PyTorch, such as most autoencoders' one wide head."""
+    """Heads come first. It is None for what stays with PyTorch, such as float32."""
     q, k, v = autocast_inputs(query, key, value)
     if not q.ndim == k.ndim == v.ndim == 4 or len(q) != len(k) or (is_causal and attn_mask is not None):
         return _declined(f"query and key of shapes {tuple(q.shape)} and {tuple(k.shape)}")
-    if q.dtype not in SIXTEEN_BITS or max(q.shape[3], v.shape[3]) > MAX_HEAD_DIM:
+    if q.dtype not in SIXTEEN_BITS or max(q.shape[3], v.shape[3]) > MAX_VALUE_DIM:
         return _declined(f"{q.dtype} at head dim {q.shape[3]}")
     call = changed(top_left_call(q, k, v, is_causal, scale), return_lse=False)
     if attn_mask is not None and attn_mask.is_floating_point():

@@ -7,6 +7,7 @@ import torch
 from ..._attention.call import NO_WINDOW, Call
 from ..._attention.policies.dropout import with_dropout
 from ..._attention.run import attend
+from ..._base.dtypes import INTEGERS
 from ..._base.signature import changed
 from ..._hooks.masks import MaskMod
 from .batching import layers_window, through_cache
@@ -32,6 +33,7 @@ def attention(
     position_bias: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     learnable_sink: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes `(batch, heads, seq, dim)` and returns `(batch, seq, heads, dim)`."""
@@ -54,6 +56,9 @@ def attention(
     sinks = s_aux if s_aux is not None else sinks if sinks is not None else learnable_sink
     token_sinks, sinks = (sinks, None) if sinks is not None and sinks.ndim == 4 else (None, sinks)
     mask = None if pattern.mask is None else pattern.mask.to(query.device)
+    if indices is not None:
+        chosen = _chosen_keys(indices, query, key.shape[2])
+        mask = chosen if mask is None else mask & chosen
     bias = None if bias is None else bias[..., : key.shape[2]]
     call = Call(
         query, key, value, pattern.causal, scaling, pattern.window, softcap or 0.0, sinks, mask, bias=bias,
@@ -103,6 +108,16 @@ def _read_mask(mask: Any, q: torch.Tensor, keys: int) -> tuple[Pattern, torch.Te
         found = f"{mask.dtype} of shape {tuple(mask.shape)}" if isinstance(mask, torch.Tensor) else type(mask).__name__
         raise TypeError(f"attention_mask is {found}, but must be boolean or additive, (batch, heads, seq_q, seq_k)")
     return (Pattern(keys), mask) if mask.is_floating_point() else (Pattern(keys, mask=mask[..., :keys]), None)
+
+
+def _chosen_keys(indices: torch.Tensor, q: torch.Tensor, keys: int) -> torch.Tensor:
+    """DeepSeek-V3.2's lists, as a mask. Its heads have keys of their own here, so gathering those gains nothing."""
+    if indices.shape[:-1] != (q.shape[0], q.shape[2]) or indices.dtype not in INTEGERS:
+        raise ValueError(
+            f"indices is {indices.dtype} of shape {tuple(indices.shape)}, but must be integers, (batch, seq_q, entries)"
+        )
+    columns = indices.long().where((indices >= 0) & (indices < keys), keys)
+    return q.new_zeros((*indices.shape[:2], keys + 1), dtype=torch.bool).scatter_(2, columns, True)[:, None, :, :keys]
 
 
 def _find_packing(pattern: Pattern, q: torch.Tensor, k: torch.Tensor, keywords: dict[str, Any]) -> Packing | None:

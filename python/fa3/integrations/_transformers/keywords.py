@@ -5,7 +5,7 @@ from typing import Any
 from .calls import handed_down
 from .packing import OFFSET_KEYWORDS
 
-_UNSUPPORTED = ("indices", "block_indices", "head_mask", "block_table")
+_UNSUPPORTED = ("block_indices", "head_mask", "block_table")
 _UNDERSTOOD = frozenset((
     *OFFSET_KEYWORDS, "position_ids", "deterministic",
     # Layers pass these on, and attention has no use for them.

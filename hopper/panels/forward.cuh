@@ -1,0 +1,238 @@
+// The forward kernel for large heads and for sparse calls. It is persistent, and has a publisher, three loaders, and
+// the front and the back of stream.cuh.
+#pragma once
+
+#include "hopper/forward/logits.cuh"
+#include "hopper/forward/publisher.cuh"
+#include "hopper/forward/weights.cuh"
+#include "hopper/panels/loader.cuh"
+#include "hopper/split/parts.cuh"
+
+namespace fa3 {
+
+// Its row factors are what the sums so far are multiplied by, and after a tile's last block what the whole ones are.
+template <class Traits, class Params>
+class ForwardFront {
+ public:
+  CUTE_DEVICE ForwardFront(Params const& params, typename Traits::Shared& shared, int warp)
+      : params(params), shared(shared), front{shared, params.cluster_size}, seat{0, warp}, logits{params, seat} {}
+
+  CUTE_DEVICE void run() {
+    for_each_tile<Traits, true, true>(shared, [&](WorkTile const& tile) {
+      open_queries();
+      logits.open_tile(tile);
+      softmax.start_empty(tile.scale.gain);
+      softmax.highest = {minus_infinity(), minus_infinity()};
+      CUTE_NO_UNROLL
+      for (int block = warp_uniform(tile.blocks) - 1; block >= 0; --block) step(tile, block);
+      tile_phase ^= 1;
+    });
+  }
+
+ private:
+  using Element = typename Traits::Element;
+  using Memory = typename Traits::Memory;
+  using Scores = Accumulator<Traits::kKeys>;
+
+  CUTE_DEVICE void open_queries() {
+    int const lane = lane_index();
+    CUTE_UNROLL
+    for (int step = 0; step < 4 * Traits::kHeldPanels; ++step) {
+      Slot const slot = Memory::ahead(front.at, step / 4);
+      if (step % 4 == 0) shared.wait(slot);
+      SM75_U32x4_LDSM_N::copy(shared.panels[slot.index].at(seat.row() + lane % 16, step % 4 * 2 + lane / 16),
+                              q(0, step), q(1, step), q(2, step), q(3, step));
+    }
+    asm volatile("bar.sync 1, 128;" ::: "memory");
+    CUTE_UNROLL
+    for (int nth = 0; nth < Traits::kHeldPanels; ++nth)
+      shared.release(Memory::ahead(front.at, nth), params.cluster_size);
+    front.at = Memory::ahead(front.at, Traits::kHeldPanels);
+    CUTE_UNROLL
+    for (int nth = 0; nth < Traits::kResidentPanels; ++nth) shared.wait(Memory::resident(nth, tile_phase));
+  }
+
+  CUTE_DEVICE void step(WorkTile const& tile, int block) {
+    Scores scores;
+    multiply_scores(scores, tile, block);
+    CUTE_UNROLL
+    for (int nth = 0; nth < Traits::kResidentPanels && block == 0; ++nth)
+      shared.release(Memory::resident(nth, 0), params.cluster_size);
+    logits.transform(scores, tile, block);
+    logits.mask_if_needed(scores, tile, block);
+    if constexpr (Traits::kSparse) hide_padding(scores);
+    Peaks const peaks = softmax.exact_peaks(scores);
+    if (Traits::kTracksMaxima) softmax.note(peaks);
+    Rescale const rescale =
+        any_lane(softmax.outgrown_by(peaks)) ? softmax.move_top(scores, peaks, false) : Rescale{1.f, 1.f};
+    weights.begin(scores, softmax);
+    float2 const scales = block == 0 ? float2{finish_row(tile, 0), finish_row(tile, 1)} : float2{};
+    front.pass(Traits::kBlockPanels - Traits::kKeyPanels);
+    front.hand_over(weights.operand, {rescale.factor[0], rescale.factor[1], scales.x, scales.y});
+  }
+
+  CUTE_DEVICE void multiply_scores(Scores& scores, WorkTile const& tile, int block) {
+    if constexpr (Traits::kMasked) shared.wait(front.at), logits.open_block(shared.visits[front.at.index]);
+    logits.template fetch_bias<0, Scores>(tile, block);
+    CUTE_UNROLL
+    for (int half = 0; Traits::kSparse && half < 2; ++half) {
+      slots[half] = listed_slot(params, tile, key_of<Traits>(tile, block) + 32 * half + lane_index());
+    }
+    auto issue = [&](int nth, Panel const& keys) {
+      nth < Traits::kHeldPanels
+          ? issue_panel_dots<Element>(scores, &q(0, 4 * nth), keys, nth == 0)
+          : issue_panel_dots<Element>(scores, shared.panels[Memory::resident(nth - Traits::kHeldPanels, 0).index], keys,
+                                      false);
+    };
+    front.template multiply<Traits::kKeyPanels, Traits::kSharesV ? Traits::kValuePanels : 0>(scores, issue, [&] {
+      logits.fetch_mask(tile);
+      logits.template draw_dropout<0, Scores>(weights.kept, tile, block);
+    });
+  }
+
+  CUTE_DEVICE void hide_padding(Scores& scores) const {
+    if (!any_lane((slots[0] | slots[1]) < 0)) return;
+    CUTE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      uint32_t const hidden = __ballot_sync(kAllLanes, slots[half] < 0) >> lane_index() % 4 * 2;
+      CUTE_UNROLL
+      for (int c = 0; c < 8; ++c) {
+        if (hidden >> (c / 2 * 8 + c % 2) & 1) scores(0, 8 * half + c) = scores(1, 8 * half + c) = minus_infinity();
+      }
+    }
+  }
+
+  // Stores all but its sums, and returns their factor.
+  CUTE_DEVICE float finish_row(WorkTile const& tile, int r) const {
+    int const row = seat.row() + fragment_row(r), rows = rows_in<Traits>(tile, params);
+    RowWeight const weight = softmax.weight(r, softmax.row_total(r));
+    float const scale = tile.out_scale * softmax.kUnit,
+                largest = Traits::kTracksMaxima ? softmax.largest_score(r) : 0.f;
+    bool const stores = row < rows && lane_index() % 4 == 0;
+    if (Traits::kSplit && any_lane(tile.split.parts > 1)) {
+      if (stores && row == 0) workspace_of(params).describe(tile, rows);
+      if (stores) workspace_of(params).weight(tile.split.slot(), row) = weight;
+      return scale;
+    }
+    RowPlace const place = place_in<Traits>(tile, params, row);
+    RowFinish const end(params, weight, place.head);
+    if (stores && params.lse != nullptr) {
+      float& lse = stored_lse(params, Traits::kRagged, tile.batch, tile.sequence.q_start, place) = end.lse;
+      if (Traits::kTracksMaxima) maximum_beside(params, lse) = largest;
+    }
+    return scale * end.scale;
+  }
+
+  Params const& params;
+  typename Traits::Shared& shared;
+  Front<Memory> front;
+  Seat seat;
+  Logits<Traits, Params> logits;
+  typename Traits::RowSoftmax softmax;
+  Weights<Traits> weights;
+  Operand<4 * Traits::kHeldPanels> q;
+  int slots[2];  // of a sparse block: lane n has keys n and n + 32
+  uint32_t tile_phase = 0;
+};
+
+template <class Traits, class Params>
+class ForwardBack {
+ public:
+  CUTE_DEVICE ForwardBack(Params const& params, typename Traits::Shared& shared, int group)
+      : params(params), shared(shared), back{shared, params.cluster_size}, group(group) {}
+
+  CUTE_DEVICE void run() {
+    constexpr int first_value_panel = Traits::kSharesV ? 0 : Traits::kKeyPanels;
+    Slot at = Memory::ahead({}, first_value_panel + group * kPanels);
+    for_each_tile<Traits, true, true>(shared, [&](WorkTile const& tile) {
+      at = Memory::ahead(at, Traits::kHeldPanels);
+      bool keep = false;
+      CUTE_NO_UNROLL
+      for (int left = warp_uniform(tile.blocks);; back.release_factors()) {
+        float4 const& factors = back.wait_for_factors();
+        if (keep && any_lane(factors.x != 1.f || factors.y != 1.f)) scale(factors.x, factors.y);
+        back.multiply(at, keep);
+        at = Memory::ahead(at, Traits::kBlockPanels), keep = true;
+        if (--left == 0) break;
+      }
+      float4 const factors = back.wait_for_factors();
+      back.release_factors();
+      store(tile, 0, factors.z), store(tile, 1, factors.w);
+    });
+  }
+
+ private:
+  using Memory = typename Traits::Memory;
+  static constexpr int kPanels = Traits::kValuePanels / 2;
+
+  CUTE_DEVICE void scale(float upper, float lower) {
+    CUTE_UNROLL
+    for (int i = 0; i < 32 * kPanels; ++i) back.sums[i / 32](i % 32) *= i % 2 ? lower : upper;
+  }
+
+  // Neighbours swap words, to write whole sectors.
+  CUTE_DEVICE void store(WorkTile const& tile, int r, float factor) const {
+    int const lane = lane_index(), row = threadIdx.x / 32 % 4 * 16 + fragment_row(r), first = 64 * kPanels * group;
+    bool const present = row < rows_in<Traits>(tile, params);
+    auto pair = [&](int nth) {
+      return float2{back.sums[nth / 8](r, nth % 8 * 2) * factor, back.sums[nth / 8](r, nth % 8 * 2 + 1) * factor};
+    };
+    if (Traits::kSplit && any_lane(tile.split.parts > 1)) {
+      auto* const to =
+          reinterpret_cast<float2*>(workspace_of(params).sums(tile.split.slot(), row) + first / 4) + lane % 4;
+      CUTE_UNROLL
+      for (int nth = 0; nth < 8 * kPanels; ++nth) {
+        if (present) to[4 * nth] = pair(nth);
+      }
+      return;
+    }
+    RowPlace const place = place_in<Traits>(tile, params, row);
+    int const channel = first + lane % 2 * 8 + lane % 4 / 2 * 4,
+              channels_left = present ? 8 * params.out_units - channel : 0;
+    auto* const to = reinterpret_cast<uint2*>(
+        row_address(params.out_rows, tile.batch, tile.sequence.q_start + place.token, place.head) + 2 * channel);
+    auto word = [&](int nth) { return pack_pair<typename Traits::Output>(pair(nth).x, pair(nth).y); };
+    CUTE_UNROLL
+    for (int nth = 0; nth < 8 * kPanels; nth += 2) {
+      uint32_t const low = word(nth), high = word(nth + 1),
+                     theirs = __shfl_xor_sync(kAllLanes, lane % 2 ? low : high, 1);
+      if (8 * nth < channels_left) to[2 * nth] = lane % 2 ? uint2{theirs, high} : uint2{low, theirs};
+    }
+  }
+
+  Params const& params;
+  typename Traits::Shared& shared;
+  Back<typename Traits::Element, kPanels, Memory> back;
+  int group;
+};
+
+template <class Config, class Params>
+CUTE_DEVICE void panel_forward(Params const& params) {
+  using Traits = PanelTraits<Config>;
+  extern __shared__ __align__(1024) char shared_bytes[];
+  auto& shared = *reinterpret_cast<typename Traits::Shared*>(shared_bytes);
+  shared.init(params.cluster_size);
+  if (threadIdx.x == 64) {
+    shared.work_ring.init(kPanelThreads / 32 - 1), shared.run_ring.init(Traits::kLoaders);
+    shared.blocks_loaded = 0;
+  }
+  cutlass::arch::fence_barrier_init();
+  __syncthreads();
+  if (params.cluster_size > 1) cluster_arrive_relaxed(), cluster_wait();
+  wait_for_previous_kernel();
+
+  int const warp = warp_uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
+    warp == 0 ? Publisher<Traits, Params>(params, shared).run()
+              : PanelLoader<Traits, Params>(params, shared, warp - 1).run();
+  } else if (warp < 8) {
+    cutlass::arch::warpgroup_reg_alloc<kFrontRegisters>();
+    ForwardFront<Traits, Params>(params, shared, warp % 4).run();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<kBackRegisters>();
+    ForwardBack<Traits, Params>(params, shared, warp / 4 - 2).run();
+  }
+}
+
+}  // namespace fa3

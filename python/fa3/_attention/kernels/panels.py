@@ -1,0 +1,145 @@
+"""Plans hopper/panels/forward.cuh, for large heads and for sparse calls."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import torch
+
+from ..._base.dtypes import CPP_TYPES, FP8, STORAGE_NAMES, output_dtype
+from ..._base.plan import PlanBuilder
+from ..._base.rows import GROUP_ROWS, Rows, count_tiles
+from ..._base.sizes import ceil_div, round_up
+from ..._base.spec import Spec
+from ..._jit.kernel import Launch
+from ..._jit.program import Program, make_program
+from ..._jit.wgmma import define_wgmma
+from ..problem import Problem
+from .bias_squares import with_bias_in_squares
+from .features import Features, name_dims
+from .params import SCALE_FIELDS, fill_shared, forward_params
+from .schedule import make_schedule, section_keys
+from .split import SLOTS_PER_WORKER, choose_most_parts, plan_merge
+from .tile_queue import plan_queue
+from .tiles import SHARED_LIMIT, SMALLEST_BOX
+
+PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
+
+
+def wgmma_shapes(dtype: torch.dtype) -> list[str]:
+    return [define_wgmma(CPP_TYPES[dtype], PANEL, mn_major) for mn_major in (False, True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class PanelVariant:
+    dtype: torch.dtype  # that is multiplied
+    storage: torch.dtype  # of K and V
+    out_dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    features: Features
+    shares_v: bool = False  # V is the first channels of K
+    scaled_rows: bool = False
+    sparse: bool = False
+
+    @property
+    def held_panels(self) -> int:
+        """Of Q, in registers. That spares shared memory's room and its bandwidth."""
+        features = self.features
+        others = features.transforms + features.dropout + (features.bias.itemsize // 2 if features.bias else 0)
+        is_heavy = features.score_mod is not None and features.score_mod.heavy
+        return min(max(4 - others - is_heavy, 1), self.head_dim // PANEL)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        own = {"shares_v": self.shares_v, "scaled_rows": self.scaled_rows, "sparse": self.sparse}
+        kind = " on ".join(dict.fromkeys(STORAGE_NAMES[dtype] for dtype in (self.dtype, self.storage)))
+        kind += self.features.names + "".join(f" {name.replace('_', '-')}" for name in own if own[name])
+        types = {"element": self.dtype, "storage": self.storage, "output": self.out_dtype}
+        return make_program(
+            f"{kind} attention in panels for head dim {name_dims(self.head_dim, self.value_dim)}",
+            "hopper/panels/forward.cuh",
+            "panel_forward",
+            forward_params(*self.features.hooks),
+            {
+                **{name: CPP_TYPES[dtype] for name, dtype in types.items()},
+                "head_dim": self.head_dim,
+                "value_dim": self.value_dim,
+                "held_panels": self.held_panels,
+                "queued": self.features.queued,
+                **self.features.options(forward=True),
+                **own,
+            },
+            threads=PANEL_THREADS,
+            shared_bytes=SHARED_LIMIT,
+            definitions=[*wgmma_shapes(self.dtype), *(hook.source for hook in self.features.hooks)],
+        )
+
+
+_variant = functools.lru_cache(maxsize=512)(PanelVariant)
+
+
+def _choose_variant(problem: Problem, split: bool) -> PanelVariant:
+    """FP8 is multiplied in 16 bits. The kernel widens a cache, and other inputs are copied."""
+    inputs, sequences = problem.inputs, problem.sequences
+    dtype = torch.float16 if inputs.dtype == FP8 else inputs.dtype
+    storage = FP8 if inputs.scaled_rows else inputs.k.dtype if sequences.reads_cache else dtype
+    has_small_pages = inputs.k.shape[1] % SMALLEST_BOX > 0 and inputs.keys > inputs.k.shape[1]
+    gathered = sequences.sparse or (sequences.paged and (has_small_pages or storage != dtype))
+    features = Features(
+        **problem.switches(), bias_in_squares=problem.copies_bias, packed=True, split=split, gathered=gathered
+    )
+    dims = round_up(inputs.head_dim, PANEL), round_up(inputs.value_dim, 2 * PANEL)
+    layout = inputs.v_in_k and dims[1] <= dims[0], inputs.scaled_rows, sequences.sparse
+    return _variant(dtype, storage, output_dtype(inputs.dtype), *dims, features, *layout)
+
+
+def plan_panels(problem: Problem, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
+    """The problem is prepared."""
+    inputs, sequences, packing = problem.inputs, problem.sequences, problem.packing
+    streams, rows = inputs.batch * inputs.heads // packing, inputs.queries * packing
+    parts = choose_most_parts(problem, streams * ceil_div(rows, GROUP_ROWS), builder.gpu.multiprocessors)
+    parts = 1 if sequences.batch_invariant else parts
+    variant = _choose_variant(problem, parts > 1 or sequences.reads_cache)
+    features, params = variant.features, variant.program.params()
+    storage = None if sequences.reads_cache else variant.storage
+    q, k = builder.readable(inputs.q, variant.dtype), builder.readable(inputs.k, storage)
+    v = k if variant.shares_v else builder.readable(inputs.v, storage)
+    problem = problem._replace(inputs=inputs._replace(q=q, k=k, v=v))
+    if features.bias_in_squares:
+        problem = with_bias_in_squares(problem, False, builder)
+
+    # A tile has so few rows that L2 could not keep up with each block's own loads.
+    row_tiles = count_tiles(rows, sequences.ragged_count, GROUP_ROWS)
+    cluster_size = 2 if not (features.queued or features.split) and (row_tiles % 2 == 0 or row_tiles > 8) else 1
+    params.reads_keys_once = rows <= GROUP_ROWS * max(sequences.ragged_count, 1) and packing == inputs.group
+    row_tiles = ceil_div(row_tiles, cluster_size) * (1 if features.listed else parts)
+    workers = builder.gpu.resident_clusters(variant.program, cluster_size)
+    if not features.listed or parts == 1:
+        workers = min(workers, streams * row_tiles)
+
+    fill_shared(params, problem, out, lse, packing)
+    params.most_parts, params.cluster_size = parts, cluster_size
+    params.schedule = make_schedule(streams, row_tiles, workers)
+    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * k.itemsize, features.windowed)
+    params.k_rows, params.v_rows = Rows.of(k), Rows.of(v)
+    maps = _describe_keys(params, features, problem)
+    launches = (
+        [plan_queue(params, builder, sequences._replace(batch_invariant=False), GROUP_ROWS)] if features.queued else []
+    )
+    launches.append(Launch(variant.program, workers * cluster_size, cluster_size))
+    if parts > 1:
+        slots = SLOTS_PER_WORKER * workers if features.listed else params.schedule.tiles
+        launches.append(plan_merge(params, builder, out.dtype, slots, GROUP_ROWS, variant.value_dim))
+    builder.launch(params, *launches, variables=SCALE_FIELDS, **maps)
+
+
+def _describe_keys(params: Any, features: Features, problem: Problem) -> dict[str, Any]:
+    """The tensor maps of K and V. A box must lie in one page."""
+    _, k, v = problem.inputs[:3]
+    crosses_pages = features.paged and problem.inputs.keys > k.shape[1]
+    params.box_keys = math.gcd(k.shape[1], PANEL) if crosses_pages else PANEL // params.cluster_size
+    ragged_axis = 2 if features.ragged and not features.paged else None
+    sides = {} if features.gathered else {"k": k, "v": v}
+    return {name: x.transpose(1, 2).tensor_map((1, params.box_keys, PANEL), ragged_axis) for name, x in sides.items()}
