@@ -49,7 +49,7 @@ def paginate(
     pages = torch.randperm(copies * int(counts.sum()), dtype=torch.int32, device=device)
     tables = lengths.new_full((copies, *used.shape), -1)
     tables[:, used] = pages.view(copies, -1)
-    caches = tokens.new_zeros(2, len(pages), page_size, *tokens.shape[2:])
+    caches = tokens.new_zeros(len(tokens), len(pages), page_size, *tokens.shape[2:])
     requests = torch.repeat_interleave(lengths).long()
     positions = torch.arange(len(requests), device=device) - (lengths.cumsum(0) - lengths)[requests]
     for table in tables:

@@ -92,12 +92,14 @@ class Batch:
         by_head = by_head.expand(len(lengths), self.k.shape[1]).repeat_interleave(tensor.shape[1] // self.k.shape[1], 1)
         return tensor.double() * by_head.repeat_interleave(torch.tensor(lengths, device=tensor.device), 0)[..., None]
 
-    def check(self, **options):
+    def reference(self, **options):
         sides = (("q", self.q, self.queries), ("k", self.k, self.keys), ("v", self.v, self.keys))
         inputs = [self._descaled(tensor, options.get(f"{name}_descale"), lengths) for name, tensor, lengths in sides]
         features = {name: value for name, value in options.items() if name in FEATURES}
-        wanted = ragged_reference(*inputs, self.offsets, offsets_of(self.keys, "cpu"), **features)
-        out, lse = self.run(**for_fa3(options))
+        return ragged_reference(*inputs, self.offsets, offsets_of(self.keys, "cpu"), **features)
+
+    def check(self, **options):
+        wanted, (out, lse) = self.reference(**options), self.run(**for_fa3(options))
         if options.get("fp8"):
             compare((out, lse), wanted, TOLERANCE[FP8], FP8_LSE_SLACK, options.get("softcap"))
         else:  # FP8 is widened exactly, so only the output's type matters

@@ -219,7 +219,7 @@ def test_flash_attn_2s_order_of_arguments_is_warned_of():
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"qv": torch.ones(1)}, NotImplementedError, "qv is given"),
+        ({"qv": torch.ones(1)}, ValueError, r"qv is torch.float32 of shape \(1,\)"),
         ({"attention_chunk": -1}, ValueError, "attention_chunk must be positive"),
         ({"attention_chunk": 1.5}, TypeError, "attention_chunk must be an integer"),
         ({"seqused_k": torch.tensor([1, 2])}, TypeError, "seqused_k has dtype torch.int64"),

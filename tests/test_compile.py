@@ -8,9 +8,13 @@ import pytest
 import torch
 
 from fa3._attention.kernels.backward_variant import choose_backward_variant
+from fa3._attention.kernels.bias_squares import squares_program
 from fa3._attention.kernels.decode import Spread, choose_decode_variant
 from fa3._attention.kernels.features import Features
 from fa3._attention.kernels.forward_variant import choose_variant
+from fa3._attention.kernels.learned import LearnedVariant
+from fa3._attention.kernels.panels import PanelVariant
+from fa3._attention.kernels.panels_backward import PanelPass, panel_backward_program, panel_tiling
 from fa3._attention.kernels.quantize import quantize_programs
 from fa3._attention.kernels.short import choose_short_variant
 from fa3._attention.kernels.split import combine_program
@@ -83,6 +87,8 @@ FEATURE_MODES = [
     (BF16, 128, 128, Features(causal=True, dropout=True)),
     (BF16, 128, 128, Features(causal=True, tracks_maxima=True)),
     (BF16, 128, 128, Features(masked=True, mask_mod=EVERY_OTHER_KEY)),
+    (BF16, 64, 64, Features(bias=BF16, bias_in_squares=True)),
+    (BF16, 128, 128, Features(bias=torch.float32)),
     (BF16, 96, 96),
     (BF16, 192, 128),
     (FP8, 192, 128),
@@ -119,6 +125,13 @@ PROGRAMS = [
     *(short(dim, backward=True) for dim in (32, 64, 128)),
     unpage_program(FP8, BF16),
     merge_program(BF16),
+    squares_program(torch.float32, True),
+    LearnedVariant(BF16, 128, 128, Features(bias=BF16)).program,
+    PanelVariant(BF16, BF16, BF16, 512, 512, Features(packed=True)).program,
+    PanelVariant(BF16, BF16, BF16, 576, 512, PAGED, shares_v=True).program,
+    PanelVariant(BF16, FP8, BF16, 576, 512, Features(packed=True, split=True, gathered=True), True, True, True).program,
+    *(panel_backward_program(BF16, panel_tiling(512, 512), Features(), None, each) for each in PanelPass),
+    append_program(BF16, torch.uint8, False),
     append_program(BF16, FP8, True),
     append_program(FP16, FP16, False),
     pack_mask_program(),
@@ -158,6 +171,8 @@ SPILLING = [
     (choose_variant(FP8, 256, 256, Features(causal=True, transposes_v=True)).program, 136),
     (choose_variant(BF16, 128, 128, PAGED, storage=FP8).program, 24),
     (choose_variant(BF16, 256, 256, PAGED, storage=FP8).program, 24),
+    (backward(64, bias=BF16, bias_in_squares=True).program, 88),
+    (LearnedVariant(BF16, 64, 64, Features(bias=BF16), 128).program, 16),
     (short(64), 8),
     (short(128), 16),
     (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 48),

@@ -230,7 +230,7 @@ def test_a_copy_with_checkpointing(device, make, calls):
     assert calls.call_count == 2 * layers > 0
 
 
-@pytest.mark.parametrize(("dtype", "channels"), [(torch.float32, 64), (BF16, 512)])
+@pytest.mark.parametrize(("dtype", "channels"), [(torch.float32, 64), (BF16, 544)])
 @torch.no_grad()
 def test_what_stays_with_pytorch_is_said(dtype, channels, calls):
     model, inputs = vae(channels)
@@ -238,6 +238,15 @@ def test_what_stays_with_pytorch_is_said(dtype, channels, calls):
     activate(model)
     with pytest.warns(UserWarning, match=f"fa3 leaves attention with {dtype} at head dim {channels} to PyTorch"):
         assert torch.equal(run(model, inputs), want) and not calls.called
+
+
+@torch.no_grad()
+def test_an_autoencoders_one_large_head(device, calls):
+    model, inputs = vae(512)
+    want = run(model.to(device), inputs).double()
+    bound = 1.5 * error(run(model.to(BF16), inputs), want)
+    activate(model)
+    assert error(run(model, inputs), want) < bound and calls.called
 
 
 def test_an_error_in_a_layer_leaves_sdpa_to_pytorch(calls):

@@ -23,7 +23,15 @@ def shrunk(case):
     kv_heads = min(case.kv_heads, 2)
     heads = kv_heads * case.heads // case.kv_heads
     case = replace(case, documents=(40, keys[0] - 40)) if case.documents else case
-    return replace(case, queries=queries, keys=keys, heads=heads, kv_heads=kv_heads, window=min(case.window, 20))
+    return replace(
+        case,
+        queries=queries,
+        keys=keys,
+        heads=heads,
+        kv_heads=kv_heads,
+        window=min(case.window, 20),
+        top_k=min(case.top_k, 20),
+    )
 
 
 @pytest.mark.parametrize("case", EVERY_CASE, ids=lambda case: case.title)
@@ -31,7 +39,7 @@ def test_fa3_passes_the_check_on_every_kind_of_row(case):
     data = Data(shrunk(case), "cpu")
     (attend,) = CONTENDERS["fa3"](data)
     results = step(attend, data)
-    assert len(results) == (4 if case.train else 1)
+    assert len(results) == (4 + case.learned_bias if case.train else 1)
     assert not is_wrong(data, Exact(data), results, "fa3")
 
 

@@ -292,7 +292,6 @@ REFUSED = [
     (lambda s, b, h, q, k: s + TABLE.to("meta")[h, k], ValueError, "a tensor in score_mod is on meta"),
     (lambda s, b, h, q, k: s + TABLE[:0][h, k], ValueError, r"a tensor in score_mod has shape \(0, 8\)"),
     (lambda s, b, h, q, k: s + TABLE.cfloat()[h, k], TypeError, "a tensor in score_mod has dtype"),
-    (lambda s, b, h, q, k: s + TABLE.clone().requires_grad_()[h, k], NotImplementedError, "requires a gradient"),
     (lambda s, b, h, q, k: None, TypeError, "score_mod must return a score, got NoneType"),
     (lambda s, q, k: s, TypeError, "score_mod must take the five arguments"),
 ]

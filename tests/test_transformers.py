@@ -9,7 +9,7 @@ import torch
 import fa3
 from fa3._attention.run import FORWARD
 from fa3.integrations._transformers.pattern import LazyMask
-from support import BF16, error, make_inputs, offsets_of, reference
+from support import BF16, ROOT, error, make_inputs, offsets_of, reference, run_python
 
 transformers = pytest.importorskip("transformers")
 fa3.integrations.transformers.register()
@@ -383,7 +383,7 @@ def attend(*inputs, module=None, **keywords):
     return function(module or torch.nn.Identity(), *(x.transpose(1, 2) for x in inputs), None, **keywords)[0]
 
 
-@pytest.mark.parametrize("name", ["indices", "head_mask", "block_table", "alibi", "logit_cap"])
+@pytest.mark.parametrize("name", ["block_indices", "head_mask", "block_table", "alibi", "logit_cap"])
 def test_an_unknown_keyword_is_refused_by_name(name):
     inputs = make_inputs("cpu", queries=8)
     attend(*inputs, **{name: None})
@@ -465,3 +465,45 @@ def test_a_pretrained_model_on_the_cpu():
         model.set_attn_implementation("eager")
         rounded, exact = model(**prompts).logits[present], model.float()(**prompts).logits[present].double()
     assert error(ours, exact) < 1.5 * error(rounded, exact)
+
+
+def test_t5_learns_its_position_biases(device):
+    config = transformers.T5Config(
+        vocab_size=128, d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2, decoder_start_token_id=0
+    )
+    tokens, present = padded(device, "right")
+
+    def gradients(model):
+        model(tokens, attention_mask=present, labels=tokens[:, :70].contiguous()).loss.backward()
+        return torch.cat([x.grad.flatten() for name, x in model.named_parameters() if "attention_bias" in name])
+
+    Models(config, device, transformers.AutoModelForSeq2SeqLM).check(gradients)
+
+
+@pytest.mark.slow
+def test_the_t5_example(device):
+    printed = run_python(ROOT / "examples" / "train_t5.py", "--device", device, "--steps", 20, "--batch", 8)[0]
+    (first, last, moved), eager = ([float(each) for each in line.split()[1:]] for line in printed.splitlines()[1:])
+    assert last < first and last == pytest.approx(eager[1], rel=0.05) and moved == pytest.approx(eager[2], rel=0.5)
+
+
+_DEEPSEEK = {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 64, "kv_lora_rank": 512}
+REAL_HEAD_DIMS = {
+    "gemma4_text": {
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "vocab_size_per_layer_input": 128,
+    },
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK | {"index_topk": 20},
+}
+
+
+@pytest.mark.parametrize("family", REAL_HEAD_DIMS)
+@torch.no_grad()
+def test_models_with_their_real_head_dims(device, family):
+    models, (tokens, present) = language_models(family, device, **REAL_HEAD_DIMS[family]), padded(device, "left")
+    with mock.patch.object(FORWARD, "execute", wraps=FORWARD.execute) as calls:
+        models.check(lambda model: model(tokens, attention_mask=present.long()).logits[present])
+    assert max(each.args[0].q.shape[-1] for each in calls.call_args_list) == (512 if "gemma" in family else 192)

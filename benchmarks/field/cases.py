@@ -30,6 +30,8 @@ class Case:
     documents: tuple[int, ...] = ()  # the lengths of those in one sequence, which a causal mask keeps apart
     block_share: float = 0.0  # of each head's 128 x 128 blocks, that a random mask leaves
     page_size: int = 0  # 0 is no paged cache
+    latent: bool = False  # V is the first channels of K, as in MLA
+    top_k: int = 0  # how many of its request's keys each query picks at random, from rows of 656 bytes
     dtype: torch.dtype = torch.bfloat16  # of the queries
     storage: torch.dtype = torch.bfloat16  # of the keys and values
 
@@ -39,7 +41,7 @@ class Case:
 
     @property
     def kv_bytes(self) -> int:
-        return sum(self.keys) * self.kv_heads * (self.dim + self.value_dim) * self.storage.itemsize
+        return sum(self.keys) * self.kv_heads * (self.dim + self.value_dim * (not self.latent)) * self.storage.itemsize
 
     @property
     def shape(self) -> str:
@@ -68,6 +70,10 @@ def encoder(title: str, batch: int, length: int, heads: int, dim: int, **rest: A
 
 def paged(title: str, batch: int, queries: int, keys: int, heads: tuple[int, int, int], **rest: Any) -> Case:
     return dense(title, batch, queries, *heads, keys=keys, **{"page_size": 16} | rest)
+
+
+def mla(title: str, batch: int, queries: int, keys: int, heads: int, **rest: Any) -> Case:
+    return paged(title, batch, queries, keys, (heads, 1, 576), value_dim=512, latent=True, **{"page_size": 64} | rest)
 
 
 _LLAMA_HEADS = (32, 8, 128)
@@ -141,6 +147,18 @@ GROUPS = {
         encoder("document mask", 1, sum(_PACKED.keys), 16, 128, train=True, documents=_PACKED.keys),
         encoder("an eighth of the blocks", 1, 32768, 12, 128, train=True, block_share=1 / 8),
         encoder("an eighth of the blocks, forward", 1, 32768, 12, 128, block_share=1 / 8),
+    ],
+    "large": [
+        encoder("VAE", 1, 16384, 1, 512),
+        encoder("VAE, training", 1, 16384, 1, 512, train=True),
+        dense("Gemma 4", 1, 8192, 32, 4, 512),
+        dense("Gemma 4, training", 1, 4096, 32, 4, 512, train=True),
+        paged("decode Gemma 4", 32, 1, 4096, (32, 4, 512)),
+        mla("MLA, 16 heads", 128, 1, 4096, 16),
+        mla("MLA, 16 heads, page 1", 128, 1, 4096, 16, page_size=1),
+        mla("MLA, 16 heads, FP8 cache", 128, 1, 4096, 16, storage=FP8),
+        mla("MLA, 128 heads, 2 queries", 128, 2, 4096, 128),
+        mla("MLA, top-k 2048", 128, 2, 4096, 128, storage=FP8, top_k=2048, causal=False),
     ],
 }
 

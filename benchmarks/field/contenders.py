@@ -41,7 +41,9 @@ def _on_pages(data: Data, function: Any, **options: Any) -> Attend:
 
 
 def _ours(data: Data) -> Iterator[Attend]:
-    if data.case.page_size:
+    if data.case.top_k:
+        yield lambda q, *_: fa3.forward_sparse(q, data.k_cache, data.v_cache, data.indices)
+    elif data.case.page_size:
         yield _on_pages(data, fa3.forward_paged, cache_seqlens=data.lengths, fp8=data.case.dtype == FP8)
     else:
         yield _flash_style(
@@ -50,7 +52,7 @@ def _ours(data: Data) -> Iterator[Attend]:
 
 
 def _fa4(data: Data) -> Iterator[Attend]:
-    if data.pattern or data.case.learned_bias:
+    if data.pattern or data.case.learned_bias or data.case.top_k:
         return
     fa4 = importlib.import_module("flash_attn.cute")
     for splits in (1,) if data.case.train else (1, 0):  # 0 lets it choose
@@ -61,9 +63,19 @@ def _fa4(data: Data) -> Iterator[Attend]:
         yield partial(lambda attend, *inputs: attend(*inputs)[0], attend)
 
 
+def _with_qv(upstream: Any, data: Data, q: Tensor, *_: Tensor) -> Tensor:
+    latent, rotary = data.batched(q).tensor_split([data.case.value_dim], -1)
+    caches = data.k_cache[..., data.case.value_dim :], data.v_cache
+    options = {"qv": latent, "cache_seqlens": data.lengths, "page_table": data.table, "causal": data.case.causal}
+    return upstream.flash_attn_with_kvcache(rotary, *caches, **options)
+
+
 def _upstream(data: Data) -> Iterator[Attend]:
     upstream = upstream_interface()
     if data.pattern or data.case.learned_bias or (data.case.train and upstream.__name__ == "fa3_fwd_interface"):
+        return
+    if data.case.latent:
+        yield from () if data.case.storage == FP8 else (partial(_with_qv, upstream, data),)
         return
     # These read contiguous keys even where the case has pages, as a build may leave pages out.
     forms = [

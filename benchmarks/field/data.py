@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from fa3._base.scaled_rows import pack_rows, unpack_rows
+
 from ..check import relative_error
 from ..serving_cases import paginate
 from .cases import Case
@@ -37,10 +39,22 @@ class Data:
         if case.learned_bias:
             self.bias = noise((case.heads,), case.queries[0], case.keys[0], torch.bfloat16)[None].requires_grad_()
         if case.page_size:
-            (self.k_cache, self.v_cache), (table,) = paginate(
-                torch.stack((self.k, self.v)), self.lengths, case.page_size
-            )
-            self.table = table.clamp(min=0)  # a peer may follow entries past a request's end
+            self._paginate()
+
+    def _paginate(self) -> None:
+        case, rows = self.case, pack_rows(self.k) if self.case.top_k else self.k
+        caches, (table,) = paginate(
+            rows[None] if case.latent else torch.stack((rows, self.v)), self.lengths, case.page_size
+        )
+        self.k_cache, self.v_cache = caches[0], caches[-1] if case.top_k else caches[-1, ..., : case.value_dim]
+        self.table = table.clamp(min=0)  # a peer may follow entries past a request's end
+        if case.top_k:
+            self.k = unpack_rows(rows)
+            self.picked = torch.rand(len(self.q), case.keys[0], device=rows.device).argsort()[:, : case.top_k]
+            pages = table.repeat_interleave(case.queries[0], 0).gather(1, self.picked // case.page_size)
+            self.indices = (pages * case.page_size + self.picked % case.page_size).int()
+        if case.latent:
+            self.v = self.k[..., : case.value_dim]
 
     def batched(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.unflatten(0, (len(self.case.queries), -1))
@@ -72,6 +86,10 @@ class Exact:
             for tensor, tokens, heads in ((data.q, q_tokens, self._group), (data.k, k_tokens, 1), (data.v, k_tokens, 1))
         ]
         hidden, outputs = ~case.sees(rows[:, None] + keys - queries, columns), []
+        if case.top_k:
+            hidden = torch.ones(len(rows), keys, dtype=torch.bool, device=device).scatter_(
+                1, data.picked[q_tokens], False
+            )
         for head in range(-self._group, 0):  # one at a time, as the scores take a gigabyte
             if data.pattern:
                 hidden = ~data.pattern.sees(0, case.heads + head, rows[:, None], columns)

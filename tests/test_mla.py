@@ -1,0 +1,212 @@
+"""Large heads over caches: MLA's shared row, its FP8 forms, lists of slots, and upstream's `qv`."""
+
+import math
+
+import pytest
+import torch
+
+import fa3
+from fa3._base.scaled_rows import pack_rows, unpack_rows
+from large_heads import latent_batch, random_lists, scaled_batch
+from paged import Batch
+from support import BF16, E5M2, FP8, FP16, TOLERANCE, compare, error, make_inputs, opcheck, reference
+
+KEYS = [700, 0, 1, 64, 129, 2300]
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 16, 64, 4096])
+@pytest.mark.parametrize(("heads", "queries"), [(16, 1), (128, 2), (20, [3, 1, 0, 40, 1, 7])])
+def test_decode_and_prefill(device, page_size, heads, queries):
+    latent_batch(device, queries, KEYS, heads, page_size=page_size).check(causal=True)
+
+
+@pytest.mark.parametrize(("dtype", "storage"), [(FP16, FP16), (BF16, FP8), (FP8, FP8), (FP16, E5M2)], ids=str)
+def test_dtypes_and_descales(device, dtype, storage):
+    descales = {"k_descale": 0.5, "v_descale": torch.rand(6, 1, device=device) + 0.5} if storage != FP16 else {}
+    latent_batch(device, 2, KEYS, dtype=dtype, storage=storage, data="spiky").check(causal=True, **descales)
+
+
+@pytest.mark.parametrize("page_size", [1, 64])
+def test_scaled_rows(device, page_size):
+    batch = scaled_batch(device, [3, 1, 0, 40, 1, 7], KEYS, page_size=page_size)
+    out, lse = batch.run(causal=True)
+    batch.k_cache = batch.v_cache = batch.k_cache.view(FP8)
+    assert torch.equal(batch.run(causal=True)[0], out)
+    check_scaled((out, lse), batch.reference(causal=True))
+
+
+def check_scaled(found, wanted):
+    """A row's values are rounded to BF16, which moves the scores a little."""
+    compare(found, wanted, TOLERANCE[BF16], (0.02, 0))
+
+
+@pytest.mark.parametrize("storage", [BF16, FP8])
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"window_size": (333, -1), "softcap": 3.0}], ids=["causal", "window"]
+)
+def test_k_and_v_apart(device, storage, options):
+    Batch(device, [3, 1, 0, 90, 1, 7], KEYS, storage=storage, dims=(512, 512)).check(**options)
+
+
+def test_empty_parts_merge(device):
+    out, _ = (batch := latent_batch(device, 1, [0, 1, 8192])).check(causal=True, num_splits=16)
+    assert not out[0].any() and torch.equal(out[1], batch.v[0].expand_as(out[1]))
+
+
+def test_batch_invariance(device):
+    batch = latent_batch(device, [1, 10], [3000, 400])
+    together = batch.check(causal=True, batch_invariant=True)[0]
+    alone = fa3.forward_paged(
+        batch.q[None, :1],
+        batch.k_cache,
+        batch.v_cache,
+        batch.table[:1],
+        batch.lengths[:1],
+        causal=True,
+        batch_invariant=True,
+    )
+    assert torch.equal(alone[0], together[:1])
+
+
+def test_a_shared_row_is_loaded_once(stand_in):
+    batch = latent_batch("cpu", 1, [100])
+    for v_cache in (batch.v_cache, batch.v_cache, batch.v_cache.contiguous()):
+        fa3.forward_paged(batch.q[None], batch.k_cache, v_cache, batch.table, batch.lengths)
+    assert [x.config["kSharesV"] for x in stand_in.launches if x.program.shared_bytes] == ["true", "true", "false"]
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_the_lengths():
+    batch = latent_batch("cuda", 1, [3000, 400])
+    batch.run(causal=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = batch.run(causal=True)
+    for _ in range(5):
+        batch.lengths -= 77
+        graph.replay()
+        assert all(map(torch.equal, replayed, batch.run(causal=True)))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_appending_scaled_rows(device, dtype):
+    cache, table = torch.zeros(4, 3, 2, 656, dtype=torch.uint8, device=device), torch.tensor([[2, 0], [1, 3]]).int()
+    k = (torch.randn(2, 4, 2, 576) * torch.logspace(-3, 2, 576)).to(dtype)
+    k[0, 0, 0, :128] = 0
+    lengths = torch.tensor([2, 0]).int()
+    fa3.append_kv(k.to(device), k[..., :512].to(device), cache, cache, table.to(device), lengths.to(device))
+    rows = cache.cpu()[table.long()].flatten(1, 2)
+    assert torch.equal(rows[0, 2:], pack_rows(k[0])) and torch.equal(rows[1, :4], pack_rows(k[1]))
+    assert not rows[0, :2].any() and not rows[1, 4:].any()
+    assert error(unpack_rows(rows[0, 2:]), k[0].double()) < 0.03
+
+
+def test_the_layout_of_a_scaled_row():
+    row = torch.cat([torch.arange(1.0, 5).repeat_interleave(128) * 448, torch.full((64,), 3.0)])
+    assert bytes(pack_rows(row).tolist()) == b"\x7e" * 512 + torch.arange(1.0, 5).numpy().tobytes() + b"\x40\x40" * 64
+
+
+def test_appending_a_shared_row(device):
+    cache, k = torch.zeros(2, 4, 1, 576, dtype=BF16, device=device), torch.randn(1, 8, 1, 576).to(device, BF16)
+    table, lengths = (torch.tensor(each).int().to(device) for each in ([[0, 1]], [0]))
+    fa3.append_kv(k, k[..., :512], cache, cache[..., :512], table, lengths)
+    assert torch.equal(cache.view_as(k), k)
+
+
+SPARSE = {
+    "bf16": lambda device: latent_batch(device, 2, [300, 2000], 128),
+    "fp8": lambda device: latent_batch(device, 2, [300, 2000], storage=FP8, page_size=5),
+    "scaled": lambda device: scaled_batch(device, 2, [300, 2000], heads=70),
+    "small heads": lambda device: Batch(device, 2, [300, 2000], dims=(64, 64)),
+}
+
+
+@pytest.mark.parametrize("kind", SPARSE)
+@pytest.mark.parametrize("entries", [7, 200, 2048])
+def test_lists_of_slots(device, kind, entries):
+    batch = SPARSE[kind](device)
+    indices, mask = random_lists(batch, entries)
+    out, lse = fa3.forward_sparse(batch.q, batch.k_cache, batch.v_cache, indices, return_lse=True)
+    wanted = reference(batch.q[None], batch.k[None], batch.v[None], mask=mask)
+    (check_scaled if kind == "scaled" else lambda *pair: compare(*pair, TOLERANCE[BF16]))(
+        (out[None], lse[None]), wanted
+    )
+    assert not out[0].any() and (lse[:, 0] == -math.inf).all()
+
+
+def test_lists_for_a_dense_batch_with_options(device):
+    batch = SPARSE["bf16"](device)
+    (indices, mask), q = random_lists(batch, 100), batch.q.unflatten(0, (2, 2))
+    options = {"softcap": 2.0, "sinks": torch.randn(128, device=device), "softmax_scale": 0.1}
+    found = fa3.forward_sparse(
+        q, batch.k_cache, batch.v_cache, indices.T.contiguous().T.unflatten(0, (2, 2)), return_lse=True, **options
+    )
+    k, v = (x.expand(2, -1, -1, -1) for x in (batch.k, batch.v))
+    compare(found, reference(q, k, v, mask=mask.view(2, 1, 2, -1), **options), TOLERANCE[BF16], softcap=2.0)
+
+
+def test_lists_under_torch_compile(device):
+    batch = SPARSE["scaled"](device)
+    arguments = batch.q, batch.k_cache, batch.v_cache, random_lists(batch, 7)[0]
+    assert torch.equal(
+        torch.compile(fa3.forward_sparse, fullgraph=True, backend="aot_eager")(*arguments),
+        fa3.forward_sparse(*arguments),
+    )
+    opcheck(lambda: fa3.forward_sparse(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        (lambda x: {"indices": x["indices"].long()}, TypeError, "indices has dtype torch.int64"),
+        (lambda x: {"indices": x["indices"][1:]}, ValueError, r"indices has shape \(1, 5\)"),
+        (lambda x: {"indices": [[0]]}, TypeError, "indices must be a torch.Tensor"),
+        (lambda x: {"q": x["q"][0]}, ValueError, "q must have shape"),
+        (lambda x: {"q": x["q"].half()}, TypeError, "q has dtype torch.float16"),
+        (lambda x: {"q": x["q"][..., :512]}, ValueError, "k_cache has shape.*q's head dim 512"),
+        (lambda x: {"v_cache": x["v_cache"][..., :512]}, ValueError, "must both have rows of 656 bytes"),
+        (lambda x: {"k_cache": x["k_cache"].repeat(1, 1, 1, 2)[..., ::2]}, ValueError, "k_cache has strides"),
+        (lambda x: {"k_descale": 2.0}, ValueError, "k_descale is only for"),
+    ],
+)
+def test_bad_arguments(change, kind, message):
+    cache = torch.zeros(2, 4, 1, 656, dtype=torch.uint8)
+    good = {
+        "q": torch.zeros(2, 16, 576, dtype=BF16),
+        "k_cache": cache,
+        "v_cache": cache,
+        "indices": torch.zeros(2, 5).int(),
+    }
+    with pytest.raises(kind, match=message):
+        fa3.forward_sparse(**good | change(good))
+
+
+def with_qv(q, k, v, qv):
+    """By the definition."""
+    scale = (q.shape[3] + v.shape[3]) ** -0.5
+    second = torch.einsum("bqhd,bkd->bhqk", qv.double(), v[:, :, 0].double())
+    return reference(q, k, v, True, scale, bias=second * scale)[0]
+
+
+@pytest.mark.parametrize("value_dim", [256, 512])
+@pytest.mark.parametrize("form", ["plain", "caches apart", "one cache"])
+def test_qv(device, value_dim, form):
+    q, k, v = make_inputs(device, batch=2, queries=3, keys=200, heads=16, kv_heads=1, dim=64, value_dim=value_dim)
+    qv = torch.randn(2, 3, 16, value_dim).to(q)
+    if form == "plain":
+        out = fa3.compat.flash_attn_func(q, k, v, qv=qv, causal=True)
+    else:
+        v_cache, k_cache = (
+            torch.cat([v, k], 3).split((value_dim, 64), 3) if form == "one cache" else (v.clone(), k.clone())
+        )
+        k_cache[:, -3:] = v_cache[:, -3:] = math.nan
+        out = fa3.compat.flash_attn_with_kvcache(
+            q, k_cache, v_cache, k[:, -3:], v[:, -3:], qv, cache_seqlens=197, causal=True
+        )
+    assert error(out, with_qv(q, k, v, qv)) < TOLERANCE[BF16]
+
+
+def test_qv_reads_one_cache_in_place(stand_in):
+    cache, q = torch.zeros(2, 64, 1, 576, dtype=BF16), torch.zeros(2, 1, 16, 576, dtype=BF16)
+    fa3.compat.flash_attn_with_kvcache(q[..., 512:], cache[..., 512:], cache[..., :512], qv=q[..., :512])
+    (launch,) = (x for x in stand_in.launches if x.program.shared_bytes)
+    assert launch.params["k.address"] == cache.data_ptr() and launch.config["kSharesV"] == "true"
