@@ -14,6 +14,7 @@ from fa3._hooks import slope, steps
 from gradients import SEEDS, call_of, check_gradients, gradients_of, run_backward, run_bad_offsets
 from support import (
     BF16,
+    FP8,
     FP16,
     ROOT,
     all_head_dims,
@@ -357,7 +358,7 @@ def test_what_cannot_be_differentiated_says_so(device):
         dq.sum().backward()
     bias = torch.zeros(2, device=device, requires_grad=True)
     with pytest.raises(NotImplementedError, match="a tensor in score_mod requires a gradient"):
-        fa3.forward(q, k, v, score_mod=lambda score, batch, head, *_: score + bias[head])
+        fa3.forward(*make_inputs(device, FP8), score_mod=lambda score, batch, head, *_: score + bias[head])
     table = torch.zeros(1, 1, dtype=torch.int32, device=device)
     with pytest.raises(NotImplementedError, match="q requires a gradient"):
         fa3.forward_paged(q, k.detach(), v.detach(), table, table[0])

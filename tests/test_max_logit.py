@@ -10,16 +10,17 @@ from combinations import random_call
 from support import BF16, FEATURES, FP8, all_head_dims, all_paths, error, make_inputs, make_ragged, opcheck, scores_of
 
 
-def wanted(q, k, _v, *offsets, mask=None, **options):
+def wanted(q, k, _v, *offsets, **options):
     features = {name: value for name, value in options.items() if name in FEATURES}
     if not offsets:
-        return scores_of(q, k, mask=mask, **features).amax((0, 2, 3))
+        return scores_of(q, k, **features).amax((0, 2, 3))
     found = [q.new_full(q.shape[1:2], -math.inf, dtype=torch.float64)]
     for index in range(len(offsets[0]) - 1):
         rows, keys = (x[None, at[index] : at[index + 1]] for x, at in zip((q, k), offsets, strict=True))
-        own = None if mask is None else mask[index % len(mask), :, : rows.shape[1], : keys.shape[1]]
+        planes = {name: options[name] for name in ("mask", "bias") if name in options}
+        features |= {name: x[index % len(x), :, : rows.shape[1], : keys.shape[1]] for name, x in planes.items()}
         if rows.numel() and keys.numel():
-            found.append(scores_of(rows, keys, first_batch=index, mask=own, **features).amax((0, 2, 3)))
+            found.append(scores_of(rows, keys, first_batch=index, **features).amax((0, 2, 3)))
     return torch.stack(found).amax(0)
 
 

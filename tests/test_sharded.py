@@ -58,6 +58,20 @@ def check_dropout_and_mask_functions(device, mesh):
         same(*(fa3.forward(*each, return_max_logit=True)[1] for each in (shards, whole)))
 
 
+def check_learned(device, mesh):
+    """Each rank has a part of the gradient of what the others read too."""
+    whole = [*make_inputs(device, batch=4, queries=40, heads=4, dim=64), *torch.randn(2, 4, 40, 40).to(device)]
+    for placement in (BATCH, HEADS):
+        layouts = zip(whole, [placement] * 3 + [Replicate()] * 2, strict=True)
+        results = []
+        for q, k, v, *learned in ([distribute_tensor(x, mesh, [at], src_data_rank=None) for x, at in layouts], whole):
+            bias, table = (x.detach().requires_grad_() for x in learned)
+            out = fa3.forward(q, k, v, bias=bias, score_mod=lambda s, b, h, i, j, x=table: s + x[h, b, j])
+            results.append(torch.autograd.grad(out, (bias, table), q))
+        for got, want in zip(*results, strict=True):
+            same(got, want)
+
+
 def check_serving(device, mesh):
     def shard(tensor, axis):
         return distribute_tensor(tensor, mesh, [Shard(axis % tensor.ndim)], src_data_rank=None)
@@ -114,6 +128,7 @@ if __name__ == "__main__":
     check_training(device, square, [BATCH, HEADS], 4, compiled=True)
     check_serving(device, line)
     check_dropout_and_mask_functions(device, line)
+    check_learned(device, line)
     check_collective_results(device)
     dist.destroy_process_group()
     print("checked")
