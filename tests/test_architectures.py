@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from architectures.compare import FAULTS, MATCHES, compare
+from architectures.compare import FAULTS, MATCHES, REFUSED, compare
 from architectures.tiny import model_names
 
 NAMES = list(model_names())
@@ -37,6 +37,12 @@ def test_hard_families_match(name):
 def test_no_family_differs_silently(name):
     verdicts = compare(name)
     assert not [verdict for verdict, _ in verdicts.values() if verdict in FAULTS], verdicts
+
+
+@pytest.mark.skipif("dots3_note_text" not in NAMES, reason="needs a newer transformers")
+def test_packing_is_not_lost_in_the_layers_that_make_their_own_mask():
+    verdicts = {way: verdict for way, (verdict, _) in compare("dots3_note_text").items()}
+    assert (verdicts["packed"], verdicts["packed_by_offsets"]) == (REFUSED, MATCHES)
 
 
 def test_the_comparison_sees_a_wrong_mask(monkeypatch):

@@ -66,6 +66,8 @@ def attention(
     )  # fmt: skip
     call = with_dropout(call, dropout) if dropout else call
     packing = _find_packing(pattern, query, key, others)
+    if packing is None and (indices is not None or type(attention_mask) is torch.Tensor):
+        packing = _packing_of_other_layers(query, key, indices is not None)
     if isinstance(packing, Offsets) and mask is None and bias is None and token_sinks is None:
         return attend(_ragged(call, packing)).unflatten(0, (query.shape[0], query.shape[2])), None
     if packing is not None:
@@ -138,6 +140,18 @@ def _find_packing(pattern: Pattern, q: torch.Tensor, k: torch.Tensor, keywords: 
     if pattern.packing is None and (call := innermost.call) is not None and not call.is_packing_settled:
         _refuse_unseen_packing(call)
     return pattern.packing
+
+
+def _packing_of_other_layers(q: torch.Tensor, k: torch.Tensor, has_indices: bool) -> Packing | None:
+    """For a layer that makes its own mask, in a model whose other layers take fa3's."""
+    call = None if torch.compiler.is_compiling() else innermost.call
+    if call is None or call.packing is None or not call.tokens == (len(q), q.shape[2]) == (len(k), k.shape[2]):
+        return None
+    if has_indices:
+        raise NotImplementedError(
+            "position_ids pack sequences, but this model picks keys across them; pass cu_seq_lens_q"
+        )
+    return call.packing
 
 
 def _refuse_unseen_packing(call: ModelCall) -> None:

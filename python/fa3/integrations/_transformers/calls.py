@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .loading import NAMES, warn_if_unused
-from .packing import OFFSET_KEYWORDS, Offsets, given_offsets
+from .packing import OFFSET_KEYWORDS, Offsets, Packing, given_offsets
 from .pattern import Pattern
 
 
@@ -22,6 +22,7 @@ class ModelCall:
     attends_across: bool  # to an encoder
     is_paged: bool  # a step of continuous batching
     is_packing_settled: bool  # by a mask: the caller's own, or one that fa3 has made
+    packing: Packing | None = None  # that such a mask has found
     patterns: dict[Any, Pattern] = dataclasses.field(default_factory=dict)  # of the layers that get no mask
 
 

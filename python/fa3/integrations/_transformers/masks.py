@@ -56,6 +56,7 @@ def make_mask(
         call.is_packing_settled = True
         if pattern.packing is None or call.offsets is not None:
             pattern.packing = _callers_packing(call, rules, (batch_size, q_length), pattern.keys, present)
+        call.packing = pattern.packing
         if call.offsets is None and isinstance(pattern.packing, Offsets) and pattern.mask is not None:
             apart = with_end_padding_apart(pattern.packing, pattern.mask[:, 0, 0])
             pattern = pattern if apart is None else dataclasses.replace(pattern, mask=None, packing=apart)
