@@ -80,9 +80,11 @@ class PanelBackward {
       bias.load(params, batch, place, step.key.token);
       KeptWeights<64> kept;
       Accumulator<64> weights, factors;
-      if constexpr (!kOfDv) front.template multiply<kValuePanels, 0>(factors, issuer(factors, kKeyPanels), [] {});
+      if constexpr (!kOfDv)
+        front.template multiply<kValuePanels, 0>(factors, front.landed(kValuePanels), issuer(factors, kKeyPanels),
+                                                 [] {});
       front.template multiply<kKeyPanels, kOfDv || kPass == PanelPass::kDelta ? 0 : kKeyPanels>(
-          weights, issuer(weights, 0), [&] {
+          weights, front.landed(kKeyPanels), issuer(weights, 0), [&] {
             if constexpr (Config::kDropout) kept.draw(params, batch, place(0), step.key.token);
           });
 
@@ -112,7 +114,7 @@ class PanelBackward {
         Operand<4> words;
         pack_operand<Element>(words, factors);
         if (kOfDv) front.pass(kValuePanels);
-        front.template hand_over<kOfKeys>(words);
+        front.template write<kOfKeys>(words), front.hand_over();
       }
     });
     if constexpr (kPass == PanelPass::kDelta)
@@ -175,8 +177,8 @@ class PanelBackward {
 
   // Queries are the rows, whichever side streams.
   CUTE_DEVICE auto issuer(Accumulator<64>& dots, int first_resident) const {
-    return [&dots, first_resident, this](int nth, Panel const& streamed) {
-      Panel const& resident = memory.panels[Memory::resident(first_resident + nth, 0).index];
+    return [&dots, first_resident, this](int nth, uint64_t streamed) {
+      uint64_t const resident = memory.descriptor(Memory::resident(first_resident + nth, 0));
       issue_panel_dots<Element>(dots, kOfKeys ? streamed : resident, kOfKeys ? resident : streamed, nth == 0);
     };
   }

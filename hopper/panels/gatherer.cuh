@@ -9,7 +9,17 @@
 namespace fa3 {
 
 // Lane n has rows n and n + 32. A null one becomes zeros.
-using RowPair = char const* [2];
+struct GatheredRows {
+  char const* own[2];
+  uint32_t present;  // of the rows that this lane copies: bit n for row 8 n + lane / 4
+
+  CUTE_DEVICE GatheredRows(char const* first, char const* second) : own{first, second} {
+    auto every_eighth = [](char const* row) {
+      return (__ballot_sync(kAllLanes, row != nullptr) >> lane_index() / 4 & 0x01010101) * 0x01020408 >> 24;
+    };
+    present = every_eighth(first) | every_eighth(second) << 4;
+  }
+};
 
 template <class Traits>
 class Gatherer {
@@ -27,23 +37,28 @@ class Gatherer {
   }
 
   // Of 16 bits. The rows have `units` of 16 bytes from `offset` on.
-  CUTE_DEVICE void copy(RowPair const& rows, int offset, int units, Slot slot) {
+  CUTE_DEVICE void copy(GatheredRows const& rows, int offset, int units, Slot slot) {
     int const unit = lane_index() % 4;
-    for_each_row(rows, slot, unit, [&](uint32_t to, char const* row) {
-      char const* from = row + (offset + 16 * unit);
-      copy_unit_async(to, from, row != nullptr && unit < units);
-      copy_unit_async(to ^ 64, from + 64, row != nullptr && unit + 4 < units);
+    uint32_t const lower = unit < units ? rows.present : 0, upper = unit + 4 < units ? rows.present : 0;
+    uint32_t const to = address(slot, unit);
+    for_each_row(rows, [&](int pass, char const* row) {
+      char const* from = row + uint32_t(offset + 16 * unit);
+      copy_unit_async(to + 1024 * pass, from, lower >> pass & 1);
+      copy_unit_async((to ^ 64) + 1024 * pass, from + 64, upper >> pass & 1);
     });
     push(slot.index);
   }
 
   // Of FP8. Each unit lands where its first half will lie, and its scale where the second will. So a lane widens what
   // it has copied itself.
-  CUTE_DEVICE void copy_narrow(RowPair const& rows, int panel, int row_units, Slot slot) {
-    int const unit = lane_index() % 4;
-    for_each_row(rows, slot, 2 * unit, [&](uint32_t to, char const* row) {
-      copy_unit_async(to, row + (64 * panel + 16 * unit), row != nullptr && 4 * panel + unit < row_units);
-      if (Traits::kScaledRows) copy_word_async(to ^ 16, row + ScaledRow::scale_offset(64 * panel), row != nullptr);
+  CUTE_DEVICE void copy_narrow(GatheredRows const& rows, int panel, int row_units, Slot slot) {
+    uint32_t const unit = 4 * panel + lane_index() % 4, present = unit < row_units ? rows.present : 0;
+    uint32_t const to = address(slot, unit % 4 * 2);
+    for_each_row(rows, [&](int pass, char const* row) {
+      copy_unit_async(to + 1024 * pass, row + 16 * unit, present >> pass & 1);
+      if (Traits::kScaledRows)
+        copy_word_async((to ^ 16) + 1024 * pass, row + uint32_t(ScaledRow::scale_offset(64 * panel)),
+                        present >> pass & 1);
     });
     push(slot.index | kNarrow);
   }
@@ -51,15 +66,18 @@ class Gatherer {
  private:
   static constexpr uint32_t kMostPending = 3, kNarrow = 0x80;
 
-  // Four lanes share a row.
+  // Four lanes share a row, so a pass has eight rows, which are 1024 bytes.
+  CUTE_DEVICE uint32_t address(Slot slot, int unit) const {
+    return shared.panels[slot.index].address(lane_index() / 4, unit, 0, 0);
+  }
+
   template <class Copy>
-  CUTE_DEVICE void for_each_row(RowPair const& rows, Slot slot, int unit, Copy copy) const {
+  static CUTE_DEVICE void for_each_row(GatheredRows const& rows, Copy copy) {
     int const row = lane_index() / 4;
-    uint32_t const first = shared.panels[slot.index].address(row, unit, 0, 0);
     CUTE_UNROLL
     for (int pass = 0; pass < 8; ++pass) {
-      uint64_t const from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(rows[pass / 4]), pass % 4 * 8 + row);
-      copy(first + 1024 * pass, reinterpret_cast<char const*>(from));
+      uint64_t const from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(rows.own[pass / 4]), pass % 4 * 8 + row);
+      copy(pass, reinterpret_cast<char const*>(from));
     }
   }
 

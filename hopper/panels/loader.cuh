@@ -11,39 +11,51 @@ template <class Traits, class Params>
 class PanelLoader {
  public:
   CUTE_DEVICE PanelLoader(Params const& params, typename Traits::Shared& shared, int member)
-      : params(params), shared(shared), gatherer(shared), member(member) {}
+      : params(params), shared(shared), gatherer(shared), member(member), at{uint32_t(member)}, next(member) {}
 
   CUTE_DEVICE void run() {
     typename Traits::RunRing::Position run_at;
     BlockRun run{};
-    for_each_tile<Traits, true>(shared, [&](WorkTile const& tile) {
+    uint32_t blocks_loaded = 0;
+    for_each_tile<Traits, true, true>(shared, [&](WorkTile const& tile) {
       load_queries(tile);
       CUTE_NO_UNROLL
-      for (int block = tile.blocks - 1; block >= 0; --block) {
+      for (int block = warp_uniform(tile.blocks) - 1; block >= 0; --block) {
         load_block(tile, Traits::kMasked ? next_visit<Traits, true>(shared, run, run_at)
                                          : BlockVisit{key_of<Traits>(tile, block)});
-        if (Traits::kQueued && member == 0 && lane_index() == 0) shared.blocks_loaded = shared.blocks_loaded + 1;
-        __syncwarp();
+        if (Traits::kQueued && member == 0) shared.blocks_loaded = ++blocks_loaded;
         if (!Traits::kGathered || block == 0) gatherer.finish_all();
       }
       tile_phase ^= 1;
     });
-    // The other block of a cluster arrives on these barriers, so this one must outlive that.
-    for (int nth = 0; params.cluster_size > 1 && nth < kAllPanels; ++nth) {
-      Slot const slot = nth < Traits::kSlots ? take() : Memory::resident(nth - Traits::kSlots, tile_phase);
-      if (owns(slot)) shared.acquire(slot);
-    }
+    if (params.cluster_size == 1) return;
+    // The other block of the cluster arrives on these barriers, so this one must outlive that.
+    for_own_panels(Traits::kSlots, [](int, Slot, FullBarrier&) {});
+    for_own_residents([](int, Slot) {});
   }
 
  private:
   using Memory = typename Traits::Memory;
   static constexpr bool kReadsCache = Traits::kPaged || Traits::kSparse;
 
-  CUTE_DEVICE bool owns(Slot slot) const { return slot.index % Traits::kLoaders == member; }
+  // Calls load(nth, slot, its barrier) for this warp's share of the ring's next `panels`, as their slots come free.
+  template <class Load>
+  CUTE_DEVICE void for_own_panels(int panels, Load load) {
+    CUTE_NO_UNROLL
+    for (; next < panels; next += Traits::kLoaders, at = Memory::ahead(at, Traits::kLoaders)) {
+      load(next, at, gatherer.acquire(at));
+      __syncwarp();
+    }
+    next -= panels;
+  }
 
-  CUTE_DEVICE Slot take() {
-    Slot const slot = at;
-    return at = Memory::ahead(at, 1), slot;
+  template <class Load>
+  CUTE_DEVICE void for_own_residents(Load load) {
+    CUTE_NO_UNROLL
+    for (int nth = member; nth < Traits::kResidentPanels; nth += Traits::kLoaders) {
+      gatherer.acquire(Memory::resident(nth, tile_phase));
+      load(Traits::kHeldPanels + nth, Memory::resident(nth, tile_phase));
+    }
   }
 
   CUTE_DEVICE void load_queries(WorkTile const& tile) {
@@ -52,70 +64,53 @@ class PanelLoader {
       if (place.token >= tile.sequence.queries) return nullptr;
       return row_address(params.q_rows, tile.batch, tile.sequence.q_start + place.token, place.head);
     };
-    RowPair const rows = {address(lane_index()), address(lane_index() + 32)};
-    CUTE_NO_UNROLL
-    for (int panel = 0; panel < Traits::kKeyPanels; ++panel) {
-      Slot const slot =
-          panel < Traits::kHeldPanels ? take() : Memory::resident(panel - Traits::kHeldPanels, tile_phase);
-      if (owns(slot)) gatherer.acquire(slot), gatherer.copy(rows, 128 * panel, params.q_units - 8 * panel, slot);
-    }
+    GatheredRows const rows(address(lane_index()), address(lane_index() + 32));
+    auto copy = [&](int panel, Slot slot) { gatherer.copy(rows, 128 * panel, params.q_units - 8 * panel, slot); };
+    for_own_panels(Traits::kHeldPanels, [&](int panel, Slot slot, FullBarrier&) { copy(panel, slot); });
+    for_own_residents(copy);
   }
 
   CUTE_DEVICE void load_block(WorkTile const& tile, BlockVisit visit) {
-    int const key = visit.key();
+    int const key = warp_uniform(visit.key()), batch = warp_uniform(tile.batch), head = warp_uniform(tile.kv_head);
     CUTE_NO_UNROLL
     for (int side = 0; side < (Traits::kSharesV ? 1 : 2); ++side) {
-      auto for_own_panels = [&](auto load) {
-        CUTE_NO_UNROLL
-        for (int panel = 0; panel < (side ? Traits::kValuePanels : Traits::kKeyPanels); ++panel) {
-          Slot const slot = take();
-          if (!owns(slot)) continue;
-          FullBarrier& full = gatherer.acquire(slot);
+      auto load_side = [&](auto load) {
+        for_own_panels(side ? Traits::kValuePanels : Traits::kKeyPanels, [&](int panel, Slot slot, FullBarrier& full) {
           if (Traits::kMasked) shared.visits[slot.index] = visit, __syncwarp();
           load(panel, slot, full);
-          __syncwarp();
-        }
+        });
       };
       TensorMap const& map = side ? params.v : params.k;
       if constexpr (!kReadsCache) {
-        for_own_panels(
-            [&](int panel, Slot slot, FullBarrier& full) { load_tokens(map, tile, key, panel, slot, full); });
-      } else if (!Traits::kGathered && is_seen(tile, key) && is_seen(tile, key + Traits::kKeys - 1)) {
+        int const length = warp_uniform(tile.sequence.keys), end = warp_uniform(tile.sequence.k_start) + length;
+        load_side([&](int panel, Slot slot, FullBarrier& full) {
+          auto load = [&](auto origin) {
+            load_tile<typename Traits::Element, 64>(map, origin, shared.panels[slot.index], full,
+                                                    CacheHint::EVICT_NORMAL, params.cluster_size);
+          };
+          if (!elect_one_sync()) return;
+          Traits::kRagged ? load(RaggedOrigin{end, head, kRaggedExtent - length + key, 64 * panel})
+                          : load(TileOrigin{batch, head, key, 64 * panel});
+        });
+      } else if (!Traits::kGathered && !any_lane(!is_seen(tile, key) || !is_seen(tile, key + Traits::kKeys - 1))) {
         int const own_key =
             key + ::min(lane_index() * params.box_keys, Traits::kKeys - 1);  // lane n finds the n-th box
-        int2 const box{*page_entry(params.pages, tile.batch, own_key), int(slot_in_page(params.pages, own_key))};
-        for_own_panels([&](int panel, Slot slot, FullBarrier& full) { load_boxes(map, tile, box, panel, slot, full); });
+        int2 const box{*page_entry(params.pages, batch, own_key), int(slot_in_page(params.pages, own_key))};
+        load_side([&](int panel, Slot slot, FullBarrier& full) { load_boxes(map, head, box, panel, slot, full); });
       } else {
         auto const& cache = side ? params.v_rows : params.k_rows;
-        RowPair const rows = {cached(tile, cache, key + lane_index()), cached(tile, cache, key + lane_index() + 32)};
+        GatheredRows const rows(cached(tile, cache, key + lane_index()), cached(tile, cache, key + lane_index() + 32));
         prefetch_entries(tile, key - Traits::kKeys);
-        for_own_panels([&](int panel, Slot slot, FullBarrier&) {
+        load_side([&](int panel, Slot slot, FullBarrier&) {
           gather(rows, panel, side ? params.v_units : params.k_units, slot);
         });
       }
     }
   }
 
-  CUTE_DEVICE void load_tokens(TensorMap const& map, WorkTile const& tile, int key, int panel, Slot slot,
-                               FullBarrier& full) const {
-    auto load = [&](auto origin) {
-      load_tile<typename Traits::Element, 64>(map, origin, shared.panels[slot.index], full, CacheHint::EVICT_NORMAL,
-                                              params.cluster_size);
-    };
-    if (!elect_one_sync()) return;
-    if constexpr (Traits::kRagged) {
-      Sequence const& sequence = tile.sequence;
-      load(RaggedOrigin{sequence.k_start + sequence.keys, tile.kv_head, kRaggedExtent - sequence.keys + key,
-                        64 * panel});
-    } else {
-      load(TileOrigin{tile.batch, tile.kv_head, key, 64 * panel});
-    }
-  }
-
   // A page outside the cache loads as zeros.
-  CUTE_DEVICE void load_boxes(TensorMap const& map, WorkTile const& tile, int2 own_box, int panel, Slot slot,
+  CUTE_DEVICE void load_boxes(TensorMap const& map, int head, int2 own_box, int panel, Slot slot,
                               FullBarrier& full) const {
-    int const head = warp_uniform(tile.kv_head);
     CacheHint const hint = params.reads_keys_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     if (elect_one_sync()) full.arrive_and_expect_tx(sizeof(Panel));
     CUTE_NO_UNROLL
@@ -127,7 +122,7 @@ class PanelLoader {
     }
   }
 
-  CUTE_DEVICE void gather(RowPair const& rows, int panel, int units, Slot slot) {
+  CUTE_DEVICE void gather(GatheredRows const& rows, int panel, int units, Slot slot) {
     if (Traits::kScaledRows && 64 * panel == ScaledRow::kLatent)
       return gatherer.copy(rows, ScaledRow::kRotaryOffset, 8, slot);
     Traits::kWidens ? gatherer.copy_narrow(rows, panel, units, slot)
@@ -152,8 +147,7 @@ class PanelLoader {
 
   // Of the block that usually comes next.
   CUTE_DEVICE void prefetch_entries(WorkTile const& tile, int key) const {
-    key += 2 * lane_index();
-    if (key < 0 || key >= tile.sequence.keys) return;
+    key = ::max(::min(key + 2 * lane_index(), tile.sequence.keys - 1), 0);
     int const* entry =
         Traits::kSparse ? page_entry(params.pages, tile.batch, 0) + key : page_entry(params.pages, tile.batch, key);
     asm volatile("prefetch.global.L1 [%0];" ::"l"(entry));
@@ -164,6 +158,7 @@ class PanelLoader {
   Gatherer<Traits> gatherer;
   int member;
   Slot at;
+  int next;  // how far ahead in the ring that lies
   uint32_t tile_phase = 0;
 };
 

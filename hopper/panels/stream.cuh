@@ -20,6 +20,14 @@ struct Slot {
   uint32_t index = 0, phase = 0;
 };
 
+// A descriptor, some rows and 16-byte units further on.
+CUTE_DEVICE uint64_t within_panel(uint64_t descriptor, int row, int unit) {
+  GmmaDescriptor result;
+  result.desc_ = descriptor;
+  result.reg32_[0] += row * Panel::kPanelUnits + unit;
+  return result;
+}
+
 // The first `Slots` panels are the ring, and the others stay for a whole tile.
 template <int Slots>
 struct PanelMemory {
@@ -42,8 +50,11 @@ struct PanelMemory {
   static CUTE_DEVICE Slot resident(int nth, uint32_t phase) { return {uint32_t(Slots + nth), phase}; }
 
   CUTE_DEVICE void wait(Slot at) const { full[at.index].wait(at.phase); }
+  CUTE_DEVICE bool has_landed(Slot at) const { return full[at.index].test_wait(at.phase); }
   CUTE_DEVICE bool is_free(Slot at) const { return empty[at.index].test_wait(at.phase ^ 1); }
   CUTE_DEVICE FullBarrier& acquire(Slot at) { return empty[at.index].wait(at.phase ^ 1), full[at.index]; }
+
+  CUTE_DEVICE uint64_t descriptor(Slot at) const { return within_panel(panels[0].descriptor(0, 0), 64 * at.index, 0); }
 
   // By a whole warpgroup, of which lane 0 of warp n tells block n of the cluster.
   CUTE_DEVICE void release(Slot at, int cluster_size) {
@@ -51,18 +62,18 @@ struct PanelMemory {
   }
 };
 
-// One panel's share of the dot products. `rows` is a panel, or its four steps in registers.
+// One panel's share of the dot products. `rows` is a descriptor, or its four steps in registers.
 template <class Element, class Rows>
-CUTE_DEVICE void issue_panel_dots(Accumulator<64>& dots, Rows const& rows, Panel const& columns, bool is_first) {
+CUTE_DEVICE void issue_panel_dots(Accumulator<64>& dots, Rows rows, uint64_t columns, bool is_first) {
   using Mma = Wgmma<Element, 64, false>;
   CUTE_UNROLL
   for (int step = 0; step < 4; ++step) {
     auto multiply = [&](auto a) {
-      uint64_t const b = columns.descriptor(0, 2 * step);
+      uint64_t const b = within_panel(columns, 0, 2 * step);
       is_first&& step == 0 ? Mma::assign(dots.data(), a, b) : Mma::add(dots.data(), a, b, true);
     };
-    if constexpr (is_same_v<Rows, Panel>) {
-      multiply(rows.descriptor(0, 2 * step));
+    if constexpr (is_same_v<Rows, uint64_t>) {
+      multiply(within_panel(rows, 0, 2 * step));
     } else {
       multiply(rows + 4 * step);
     }
@@ -76,16 +87,21 @@ struct Front {
   Slot at;
   Cursor<1> factors_at;
 
-  // Calls issue(nth, panel) for the next `Panels` as they land. The first `Kept` are the back's to free.
+  // A bit for each of the next panels that has landed. A wait takes half as long as a panel's multiplies.
+  CUTE_DEVICE uint32_t landed(int panels) const {
+    return __ballot_sync(kAllLanes, memory.has_landed(Memory::ahead(at, ::min(lane_index(), panels - 1))));
+  }
+
+  // Calls issue(nth, descriptor) for the next `Panels` as they land. The first `Kept` are the back's to free.
   template <int Panels, int Kept, class Issue, class Meanwhile>
-  CUTE_DEVICE void multiply(Accumulator<64>& dots, Issue issue, Meanwhile meanwhile) {
+  CUTE_DEVICE void multiply(Accumulator<64>& dots, uint32_t known_to_have_landed, Issue issue, Meanwhile meanwhile) {
     constexpr int lag = 2;
     CUTE_UNROLL
     for (int nth = 0; nth < Panels; ++nth) {
       Slot const slot = Memory::ahead(at, nth);
-      memory.wait(slot);
+      if (!(known_to_have_landed >> nth & 1)) memory.wait(slot);
       warpgroup_arrive();
-      issue(nth, memory.panels[slot.index]);
+      issue(nth, memory.descriptor(slot));
       warpgroup_commit_batch();
       if (nth - lag >= Kept) warpgroup_wait<lag>(), memory.release(Memory::ahead(at, nth - lag), cluster_size);
     }
@@ -100,15 +116,16 @@ struct Front {
 
   // For those that only the back multiplies.
   CUTE_DEVICE void pass(int panels) {
-    CUTE_NO_UNROLL
-    for (; panels > 0; --panels, at = Memory::ahead(at, 1)) memory.wait(at);
+    if (panels == 0) return;
+    while (landed(panels) != kAllLanes) continue;
+    at = Memory::ahead(at, panels);
   }
 
-  // If Transposed, the back's rows are the factors' columns.
+  // If Transposed, the back's rows are the factors' columns. It learns of them from hand_over().
   template <bool Transposed = false>
-  CUTE_DEVICE void hand_over(Operand<4> const& words, float4 row_factors = {}) {
+  CUTE_DEVICE void write(Operand<4> const& words, float4 row_factors = {}) {
     int const thread = threadIdx.x % 128;
-    FullBarrier& full = memory.factor_ring.acquire(factors_at);
+    memory.factor_ring.acquire(factors_at);
     CUTE_UNROLL
     for (int step = 0; step < 4; ++step) {
       if constexpr (Transposed) {
@@ -120,9 +137,11 @@ struct Front {
     }
     memory.row_factors[thread / 4] = row_factors;
     __syncwarp();
-    if (elect_one_sync()) full.arrive();
-    __syncwarp();
     factors_at.advance();
+  }
+
+  CUTE_DEVICE void hand_over() const {
+    memory.factor_ring.full[0].arrive(block_rank_in_cluster(), threadIdx.x % 32 == 0);
   }
 };
 
@@ -156,7 +175,7 @@ struct Back {
       warpgroup_arrive();
       CUTE_UNROLL
       for (int nth = 0; nth < Panels; ++nth) {
-        uint64_t const b = memory.panels[Memory::ahead(first, nth).index].descriptor(16 * step, 0);
+        uint64_t const b = within_panel(memory.descriptor(Memory::ahead(first, nth)), 16 * step, 0);
         Wgmma<Element, 64, true>::add(sums[nth].data(), words[step % 3].data(), b, keep || step > 0);
         if (step == 3 || nth == Panels - 1) warpgroup_commit_batch();
       }

@@ -18,7 +18,7 @@ struct PanelTraits : ScoreTraits<Config> {
   static_assert(kValuePanels % 2 == 0 && kValuePanels <= kBlockPanels);
   // Q's first panels go through the ring to registers, and the others are resident.
   static constexpr int kHeldPanels = Config::kHeldPanels, kResidentPanels = kKeyPanels - kHeldPanels;
-  static constexpr int kSlots = kAllPanels - kResidentPanels, kLoaders = 3;
+  static constexpr int kLoaders = 3, kSlots = (kAllPanels - kResidentPanels) / kLoaders * kLoaders;
 
   // What the pieces that are shared with the forward kernel ask.
   static constexpr int kRows = 64, kGroupRows = 64, kKeys = 64, kKeyAlignment = 64, kValueSteps = 4;

@@ -25,6 +25,7 @@ from .tile_queue import plan_queue
 from .tiles import SHARED_LIMIT, SMALLEST_BOX
 
 PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
+HAND_OVER = 4
 
 
 def wgmma_shapes(dtype: torch.dtype) -> list[str]:
@@ -67,6 +68,7 @@ class PanelVariant:
                 "head_dim": self.head_dim,
                 "value_dim": self.value_dim,
                 "held_panels": self.held_panels,
+                "hand_over_panel": min(HAND_OVER, self.head_dim // PANEL - 1) if self.shares_v else 0,
                 "queued": self.features.queued,
                 **self.features.options(forward=True),
                 **own,
