@@ -69,7 +69,7 @@ class Call(NamedTuple):
     listed: tuple[torch.Tensor, ...] = ()  # what score_mod and mask_mod read
 
     def recomputes_row_terms(self) -> bool:
-        """As `Problem` has it, for a backward call."""
+        """Whether the backward pass works out the LSE and delta anew. An FP8 pass's LSE does not fit 16-bit scores."""
         return bool(self.precise_gradients or self.fp8)
 
     def reads_cache(self) -> bool:

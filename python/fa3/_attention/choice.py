@@ -21,7 +21,7 @@ from .kernels.forward import ForwardChoice
 from .kernels.forward_variant import choose_variant
 from .kernels.short import prefers_short_forward
 from .kernels.split import choose_most_parts
-from .kernels.tiles import SMALLEST_BOX, has_short_rows
+from .kernels.tiles import has_short_rows, has_small_pages
 from .kernels.unpage import unpaging_pays
 from .problem import MOST_PACKED_ROWS, Problem
 
@@ -120,7 +120,7 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     split = parts > 1 or sequences.paged
     may_transpose = _suits_transposing(problem)
     transposes_v = may_transpose and not inputs.transposed_v
-    gathered = sequences.paged and inputs.k.shape[1] % SMALLEST_BOX > 0 and inputs.keys > inputs.k.shape[1]
+    gathered = sequences.paged and has_small_pages(inputs.k.shape[1], inputs.keys)
     widened = sequences.paged and inputs.k.itemsize == 1 and not transposes_v
     unpages = (gathered or widened) and unpaging_pays(problem)
     storage = None if unpages else inputs.k.dtype

@@ -28,12 +28,7 @@ class Problem(NamedTuple):
     out: Spec | None  # as the caller has it
     needs_lse: bool
     deterministic: bool
-    precise_gradients: bool
-
-    @property
-    def recomputes_row_terms(self) -> bool:
-        """Whether the backward pass works out the LSE and delta anew. An FP8 pass's LSE does not fit 16-bit scores."""
-        return self.precise_gradients or self.weights.quantizes
+    recomputes_row_terms: bool
 
     @property
     def runs_in_panels(self) -> bool:
@@ -120,7 +115,7 @@ def check_call(call: Any) -> Problem:
     sequences = check_sequences(call, inputs)
     visibility, scores = check_visibility(call, inputs, sequences), check_scores(call, inputs, sequences)
     weights, deterministic = check_weights(call, inputs, sequences), check_flag("deterministic", call.deterministic)
-    precise = check_flag("precise_gradients", call.precise_gradients)
+    check_flag("precise_gradients", call.precise_gradients)
     tensors = (call.q, call.k, call.v, call.sinks, call.bias, *call.listed)
     differentiable = any(x is not None and x.requires_grad for x in tensors)
     needs_lse = check_flag("return_lse", call.return_lse) or differentiable
@@ -128,7 +123,8 @@ def check_call(call: Any) -> Problem:
         check_differentiable(inputs, any(x is not None and x.requires_grad for x in (call.bias, *call.listed)))
     if call.out is not None:
         check_out(call.out, call.q, inputs.value_dim, differentiable)
-    return Problem(inputs, sequences, visibility, scores, weights, call.out, needs_lse, deterministic, precise)
+    recomputes = call.recomputes_row_terms()
+    return Problem(inputs, sequences, visibility, scores, weights, call.out, needs_lse, deterministic, recomputes)
 
 
 def check_differentiable(inputs: Inputs, learns: bool) -> None:

@@ -83,11 +83,11 @@ def _sdpa_call(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Call | None:
-    if not q.ndim == k.ndim == v.ndim == 4 or not _accepts(q, v, 0):
+    if not q.ndim == k.ndim == v.ndim == 4:
         return None
     if mask is None and not dropout and max(q.shape[3], v.shape[3]) <= MAX_SMALL_DIM and _needs_gradient(q, k, v):
         return None
-    if (q.shape[1] != k.shape[1] and not enable_gqa) or (causal and q.shape[2] != k.shape[2]):
+    if not _accepts(q, v, 0) or (q.shape[1] != k.shape[1] and not enable_gqa) or (causal and q.shape[2] != k.shape[2]):
         return None
     if mask is not None and (causal or mask.dtype not in (torch.bool, torch.float32, q.dtype)):
         return None

@@ -112,7 +112,7 @@ def _plan_in_panels(
     params.stats = builder.scratch((of_queries, tiling.stats_bytes)).address
     params.counters = builder.scratch((_COUNTER_BYTES,)).address
     builder.launch(params, Launch(surrounding_passes(inputs.dtype, tiling, features.ragged)[0], of_queries))
-    passes = list(PanelPass)[not problem.precise_gradients :]
+    passes = list(PanelPass)[not problem.recomputes_row_terms :]
     launches = (Launch(program(each), of_keys if each >= PanelPass.DK else of_queries) for each in passes)
     builder.launch(params, *launches, **tensor_maps(problem, (PANEL, PANEL), operands, PANEL, PANEL))
 

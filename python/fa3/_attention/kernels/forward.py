@@ -17,8 +17,8 @@ from ..inputs import Inputs
 from ..problem import Problem
 from .forward_variant import ForwardVariant
 from .params import SCALE_FIELDS, fill_shared
-from .schedule import choose_cluster_size, make_schedule, section_keys
-from .split import SLOTS_PER_WORKER, plan_merge
+from .schedule import choose_cluster_size, plan_workers
+from .split import count_slots, plan_merge
 from .tile_queue import plan_queue
 
 
@@ -48,23 +48,16 @@ def plan_forward(
     row_tiles = count_tiles(inputs.queries * packing, sequences.ragged_count)
     params.reads_keys_once = row_tiles == 1 and packing == inputs.group
     key_bytes, may_share = inputs.k.shape[3] * inputs.k.itemsize, not (features.queued or features.split)
-    cluster_size = choose_cluster_size(row_tiles, features.causal, key_bytes) if may_share else 1
-    row_tiles = ceil_div(row_tiles, cluster_size) * (1 if features.listed else parts)
-    workers = builder.gpu.resident_clusters(variant.program, cluster_size)
-    if not features.listed or parts == 1:
-        workers = min(workers, streams * row_tiles)
-
+    params.cluster_size = choose_cluster_size(row_tiles, features.causal, key_bytes) if may_share else 1
     fill_shared(params, problem, out, lse, packing)
     params.most_parts, params.decode_queries = parts, choice.decode_queries
-    params.schedule, params.cluster_size = make_schedule(streams, row_tiles, workers), cluster_size
-    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * inputs.k.itemsize, features.windowed)
+    main = plan_workers(params, builder, variant, streams, row_tiles, inputs.k.itemsize)
     params.v_alignment = column_alignment(inputs.k.shape[1], sequences.ragged_count)
     if features.paged:
         params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
     maps = _describe_rows(params, variant, inputs.q, out) | _describe_keys(params, variant, inputs)
 
     launches = [plan_queue(params, builder, sequences)] if features.queued else []
-    main = Launch(variant.program, workers * cluster_size, cluster_size)
     merge = [_plan_parts(params, builder, variant, out)] if parts > 1 else []
     if beside:
         builder.launch(params, *launches, variables=SCALE_FIELDS)
@@ -75,7 +68,7 @@ def plan_forward(
 
 def _plan_parts(params: Any, builder: PlanBuilder, variant: ForwardVariant, out: Spec) -> Launch:
     features, workers, tiles = variant.features, params.schedule.workers, params.schedule.tiles
-    slots = SLOTS_PER_WORKER * workers if features.listed else tiles
+    slots = count_slots(params, features.listed)
     if features.invariant:  # once the slots are used up, a worker folds a tile's parts in memory of its own
         slots = params.most_parts * min(workers, tiles)
         params.folded = builder.scratch((workers, TILE_ROWS, variant.value_dim + 8), torch.float32).address

@@ -12,17 +12,16 @@ from ..._base.plan import PlanBuilder
 from ..._base.rows import GROUP_ROWS, Rows, count_tiles
 from ..._base.sizes import ceil_div, round_up
 from ..._base.spec import Spec
-from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
 from ..._jit.wgmma import define_wgmma
 from ..problem import Problem
 from .bias_squares import with_bias_in_squares
 from .features import Features, name_dims
 from .params import SCALE_FIELDS, fill_shared, forward_params
-from .schedule import make_schedule, section_keys
-from .split import SLOTS_PER_WORKER, choose_most_parts, plan_merge
+from .schedule import plan_workers
+from .split import choose_most_parts, count_slots, plan_merge
 from .tile_queue import plan_queue
-from .tiles import SHARED_LIMIT, SMALLEST_BOX
+from .tiles import SHARED_LIMIT, has_small_pages
 
 PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
 HAND_OVER = 4
@@ -87,8 +86,8 @@ def _choose_variant(problem: Problem, split: bool) -> PanelVariant:
     inputs, sequences = problem.inputs, problem.sequences
     dtype = torch.float16 if inputs.dtype == FP8 else inputs.dtype
     storage = FP8 if inputs.scaled_rows else inputs.k.dtype if sequences.reads_cache else dtype
-    has_small_pages = inputs.k.shape[1] % SMALLEST_BOX > 0 and inputs.keys > inputs.k.shape[1]
-    gathered = sequences.sparse or (sequences.paged and (has_small_pages or storage != dtype))
+    lacks_boxes = has_small_pages(inputs.k.shape[1], inputs.keys) or storage != dtype
+    gathered = sequences.sparse or (sequences.paged and lacks_boxes)
     features = Features(
         **problem.switches(), bias_in_squares=problem.copies_bias, packed=True, split=split, gathered=gathered
     )
@@ -116,23 +115,17 @@ def plan_panels(problem: Problem, out: Spec, lse: Spec | None, builder: PlanBuil
     row_tiles = count_tiles(rows, sequences.ragged_count, GROUP_ROWS)
     cluster_size = 2 if not (features.queued or features.split) and (row_tiles % 2 == 0 or row_tiles > 8) else 1
     params.reads_keys_once = rows <= GROUP_ROWS * max(sequences.ragged_count, 1) and packing == inputs.group
-    row_tiles = ceil_div(row_tiles, cluster_size) * (1 if features.listed else parts)
-    workers = builder.gpu.resident_clusters(variant.program, cluster_size)
-    if not features.listed or parts == 1:
-        workers = min(workers, streams * row_tiles)
-
     fill_shared(params, problem, out, lse, packing)
     params.most_parts, params.cluster_size = parts, cluster_size
-    params.schedule = make_schedule(streams, row_tiles, workers)
-    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * k.itemsize, features.windowed)
+    main = plan_workers(params, builder, variant, streams, row_tiles, k.itemsize)
     params.k_rows, params.v_rows = Rows.of(k), Rows.of(v)
     maps = _describe_keys(params, features, problem)
     launches = (
         [plan_queue(params, builder, sequences._replace(batch_invariant=False), GROUP_ROWS)] if features.queued else []
     )
-    launches.append(Launch(variant.program, workers * cluster_size, cluster_size))
+    launches.append(main)
     if parts > 1:
-        slots = SLOTS_PER_WORKER * workers if features.listed else params.schedule.tiles
+        slots = count_slots(params, features.listed)
         launches.append(plan_merge(params, builder, out.dtype, slots, GROUP_ROWS, variant.value_dim))
     builder.launch(params, *launches, variables=SCALE_FIELDS, **maps)
 

@@ -48,6 +48,11 @@ def choose_most_parts(problem: Problem, tiles: int, workers: int) -> int:
     return sequences.most_parts if may_pay else 1
 
 
+def count_slots(params: Any, listed: bool) -> int:
+    """For the parts. The schedule of a dense batch counts each part as a tile."""
+    return SLOTS_PER_WORKER * params.schedule.workers if listed else params.schedule.tiles
+
+
 @functools.cache
 def combine_program(out_dtype: torch.dtype, few_rows: bool, in_order: bool) -> Program:
     title = f"the merge of {'few' if few_rows else 'many'} split rows{' in order' * in_order}"

@@ -47,7 +47,7 @@ _FAST_SOFTMAX_EIGHTHS = {64: 8, 128: 6, 192: 6, 256: 0}
 
 HEAD_DIMS = (64, 128, 256)  # the usual ones
 SHARED_LIMIT = 227 * 1024
-SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
+_SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
 _BOOKKEEPING_BYTES = 1024  # barriers and published tiles
 
 
@@ -107,3 +107,8 @@ def _fitted(tiling: Tiling, element_bytes: int, head_dim: int, value_dim: int) -
     if shared_bytes(roomy, element_bytes, head_dim, value_dim) <= SHARED_LIMIT:
         return roomy
     return replace(tiling, q_register_steps=min(tiling.q_register_steps, steps - 1))
+
+
+def has_small_pages(page_size: int, keys: int) -> bool:
+    """Whether TMA cannot load a request's keys in boxes, so that they must be gathered."""
+    return page_size % _SMALLEST_BOX > 0 and keys > page_size
