@@ -45,6 +45,7 @@ def random_lists(batch, entries):
 if __name__ == "__main__":
     for make, options in (
         (latent_batch, {}),
+        (latent_batch, {"heads": 24}),
         (latent_batch, {"page_size": 3}),
         (latent_batch, {"storage": FP8}),
         (scaled_batch, {}),

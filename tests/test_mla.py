@@ -12,23 +12,25 @@ from paged import Batch
 from support import BF16, E5M2, FP8, FP16, TOLERANCE, compare, error, make_inputs, opcheck, reference
 
 KEYS = [700, 0, 1, 64, 129, 2300]
+MIXED = [3, 1, 0, 40, 1, 7]
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 64, 4096])
-@pytest.mark.parametrize(("heads", "queries"), [(16, 1), (128, 2), (20, [3, 1, 0, 40, 1, 7])])
+@pytest.mark.parametrize(("heads", "queries"), [(16, 1), (12, 2), (128, 2), (20, MIXED), (8, MIXED)])
 def test_decode_and_prefill(device, page_size, heads, queries):
     latent_batch(device, queries, KEYS, heads, page_size=page_size).check(causal=True)
 
 
 @pytest.mark.parametrize(("dtype", "storage"), [(FP16, FP16), (BF16, FP8), (FP8, FP8), (FP16, E5M2)], ids=str)
-def test_dtypes_and_descales(device, dtype, storage):
+@pytest.mark.parametrize("queries", [1, 2, 5])
+def test_dtypes_and_descales(device, dtype, storage, queries):
     descales = {"k_descale": 0.5, "v_descale": torch.rand(6, 1, device=device) + 0.5} if storage != FP16 else {}
-    latent_batch(device, 2, KEYS, dtype=dtype, storage=storage, data="spiky").check(causal=True, **descales)
+    latent_batch(device, queries, KEYS, dtype=dtype, storage=storage, data="spiky").check(causal=True, **descales)
 
 
 @pytest.mark.parametrize("page_size", [1, 64])
 def test_scaled_rows(device, page_size):
-    batch = scaled_batch(device, [3, 1, 0, 40, 1, 7], KEYS, page_size=page_size)
+    batch = scaled_batch(device, MIXED, KEYS, page_size=page_size)
     out, lse = batch.run(causal=True)
     batch.k_cache = batch.v_cache = batch.k_cache.view(FP8)
     assert torch.equal(batch.run(causal=True)[0], out)
@@ -46,6 +48,23 @@ def check_scaled(found, wanted):
 )
 def test_k_and_v_apart(device, storage, options):
     Batch(device, [3, 1, 0, 90, 1, 7], KEYS, storage=storage, dims=(512, 512)).check(**options)
+
+
+@pytest.mark.parametrize("storage", [BF16, FP8])
+@pytest.mark.parametrize("dims", [(272, 272), (576, 512), (48, 336), (400, 16)], ids=str)
+@pytest.mark.parametrize("queries", [1, 7])
+def test_decoding_at_any_large_head_dim(device, storage, dims, queries):
+    Batch(device, queries, KEYS, heads=(8, 2), storage=storage, dims=dims).check(causal=True)
+
+
+@pytest.mark.parametrize("keys", [200, 3000, 9000])
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_decoding_without_pages(device, keys, is_latent):
+    q, k, v = make_inputs(device, batch=2, queries=2, keys=keys, heads=8, kv_heads=1, dim=576, value_dim=512)
+    v = k[..., :512] if is_latent else v
+    for length in (keys - 1, keys):
+        inputs = q, k[:, :length], v[:, :length]
+        compare(fa3.forward(*inputs, causal=True, return_lse=True), reference(*inputs, True), TOLERANCE[BF16])
 
 
 def test_empty_parts_merge(device):
@@ -68,8 +87,9 @@ def test_batch_invariance(device):
     assert torch.equal(alone[0], together[:1])
 
 
-def test_a_shared_row_is_loaded_once(stand_in):
-    batch = latent_batch("cpu", 1, [100])
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_shared_row_is_loaded_once(stand_in, heads):
+    batch = latent_batch("cpu", 1, [100], heads)
     for v_cache in (batch.v_cache, batch.v_cache, batch.v_cache.contiguous()):
         fa3.forward_paged(batch.q[None], batch.k_cache, v_cache, batch.table, batch.lengths)
     assert [x.config["kSharesV"] for x in stand_in.launches if x.program.shared_bytes] == ["true", "true", "false"]
@@ -209,4 +229,4 @@ def test_qv_reads_one_cache_in_place(stand_in):
     cache, q = torch.zeros(2, 64, 1, 576, dtype=BF16), torch.zeros(2, 1, 16, 576, dtype=BF16)
     fa3.compat.flash_attn_with_kvcache(q[..., 512:], cache[..., 512:], cache[..., :512], qv=q[..., :512])
     (launch,) = (x for x in stand_in.launches if x.program.shared_bytes)
-    assert launch.params["k.address"] == cache.data_ptr() and launch.config["kSharesV"] == "true"
+    assert launch.params["k_rows.data"] == cache.data_ptr() and launch.config["kSharesV"] == "true"

@@ -34,7 +34,8 @@ struct DecodeLoader {
   CUTE_DEVICE void load_block(int block, int page, typename Traits::KTile& k, typename Traits::VTile& v) const {
     if (block < tile.blocks) {
       load<Traits::kKeyUnits>(params.k_rows, params.k_units, page, own_key(block), k);
-      load<Traits::kValueUnits>(params.v_rows, params.v_units, page, own_key(block), v);
+      if constexpr (!Traits::kSharesV)
+        load<Traits::kValueUnits>(params.v_rows, params.v_units, page, own_key(block), v);
     }
     commit_copies();
   }

@@ -19,7 +19,7 @@ class DecodeWarp {
         crew(warp / Traits::kCrewWarps),
         member(warp % Traits::kCrewWarps),
         memory(shared[crew]) {
-    own.row += 16 * member;
+    own.row += first_row();
   }
 
   template <class Meanwhile>
@@ -56,7 +56,7 @@ class DecodeWarp {
   CUTE_DEVICE void hand_over() {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      int const row = 16 * member + fragment_row(r);
+      int const row = first_row() + fragment_row(r);
       memory.weights[row] = weight(r);
       write_sums(memory.sums[row], r);
     }
@@ -69,7 +69,7 @@ class DecodeWarp {
     if (tile.split.parts > 1 && Traits::thread_in_worker() == 0) workspace.describe(tile, rows);
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      int const row = 16 * member + fragment_row(r);
+      int const row = first_row() + fragment_row(r);
       RowWeight const whole = weight(r);
       if (row >= rows) continue;
       if (tile.split.parts > 1) {
@@ -82,7 +82,9 @@ class DecodeWarp {
   }
 
  private:
-  using Gemms = WarpGemms<Traits>;
+  using Gemms = WarpGemms<Traits, Traits::kSlices>;
+
+  CUTE_DEVICE int first_row() const { return 16 * (member / Traits::kSlices); }
 
   template <class LoadNext>
   CUTE_DEVICE void attend(int key, int stage, LoadNext load_next) {
@@ -95,8 +97,29 @@ class DecodeWarp {
       if (!alone) load_next();
       Gemms::scores_of(scores, queries.operand, memory.blocks.k[stage]);
       queries.descale_scores(scores);
+      if constexpr (Traits::kSlices > 1) add_up_slices(scores);
     });
     if (alone) __syncwarp();
+  }
+
+  // Each warp adds in the same order, so that all get the same bits and their softmaxes agree.
+  CUTE_DEVICE void add_up_slices(typename Gemms::Scores& scores) const {
+    auto& partial = memory.blocks.partial_scores;
+    auto* const quads = reinterpret_cast<float4*>(scores.data());
+    int const lane = lane_index(), first = member - Gemms::slice();
+    CUTE_UNROLL
+    for (int nth = 0; nth < Traits::kKeys / 8; ++nth) partial[member][nth][lane] = quads[nth];
+    Traits::sync_crew();
+    CUTE_UNROLL
+    for (int nth = 0; nth < Traits::kKeys / 8; ++nth) {
+      float4 sum = partial[first][nth][lane];
+      CUTE_UNROLL
+      for (int slice = 1; slice < Traits::kSlices; ++slice) {
+        float4 const more = partial[first + slice][nth][lane];
+        sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+      }
+      quads[nth] = sum;
+    }
   }
 
   CUTE_DEVICE RowWeight weight(int r) const { return attention.softmax.weight(r, attention.softmax.row_total(r)); }
@@ -129,7 +152,7 @@ class DecodeWarp {
   int crew, member;
   typename Traits::CrewMemory& memory;
   DecodeQueries<Traits> queries;
-  WarpAttention<Traits, Params> attention{params, own};
+  WarpAttention<Traits, Params, Traits::kSlices> attention{params, own};
 };
 
 }  // namespace fa3

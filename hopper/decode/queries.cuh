@@ -1,14 +1,17 @@
-// A tile's 16 rows of Q, in registers.
+// A warp's share of Q, in registers: 16 rows, and its slice of their channels.
 #pragma once
 
 #include "csrc/cutlass_kernels/widen.cuh"
 #include "hopper/decode/traits.cuh"
+#include "hopper/warp/gemms.cuh"
 
 namespace fa3 {
 
 template <class Traits>
 struct DecodeQueries {
-  Operand<Traits::kHeadDim / 16> operand;
+  static constexpr int kSteps = Traits::kHeadDim / 16 / Traits::kSlices;
+
+  Operand<kSteps> operand;
   float descale[2];  // of each row's scores, with kScalesQueries
 
   // Rows past the end are zeros. A lane's share of FP8 K is four channels in a row, so there Q's is too.
@@ -25,8 +28,9 @@ struct DecodeQueries {
         return size * channel < row_bytes ? *reinterpret_cast<uint32_t const*>(from + size * channel) : 0;
       };
       CUTE_UNROLL
-      for (int step = 0; step < Traits::kHeadDim / 16; ++step) {
-        int const channel = 16 * step + lane_index() % 4 * (Traits::kWidens ? 4 : 2);
+      for (int step = 0; step < kSteps; ++step) {
+        int const step_in_row = Traits::kSlices * step + WarpGemms<Traits, Traits::kSlices>::slice();
+        int const channel = 16 * step_in_row + lane_index() % 4 * (Traits::kWidens ? 4 : 2);
         operand(r, step) = word(channel);
         if (size == 2) operand(r + 2, step) = word(channel + (Traits::kWidens ? 2 : 8));
       }
@@ -41,7 +45,7 @@ struct DecodeQueries {
         scale_to_half(r);
       } else if constexpr (sizeof(typename Traits::Query) == 1) {
         CUTE_UNROLL
-        for (int step = 0; step < Traits::kHeadDim / 16; ++step) {
+        for (int step = 0; step < kSteps; ++step) {
           uint2 const pairs = widen_word<half_t, typename Traits::Query>(operand(r, step));
           operand(r, step) = pairs.x, operand(r + 2, step) = pairs.y;
         }

@@ -16,11 +16,11 @@ struct DecodeTraits : ScoreTraits<Config> {
   static constexpr bool kScalesQueries = kWidens && is_same_v<Query, bfloat16_t>;
 
   // A block of threads is one or more workers. A worker's crews take turns at a tile's blocks of keys, and each warp of
-  // a crew has 16 of the rows.
+  // a crew has 16 of the rows. Large heads do not fit one warp's registers, so kSlices warps then share those rows.
   static constexpr int kCrewWarps = Config::kCrewWarps, kCrews = Config::kCrews,
                        kWorkerThreads = 32 * kCrewWarps * kCrews;
   static constexpr int kWorkers = Config::kThreads / kWorkerThreads;
-  static constexpr int kRows = 16 * kCrewWarps, kKeys = Config::kBlockKeys;
+  static constexpr int kRows = 16 * kCrewWarps / Config::kSlices, kKeys = Config::kBlockKeys;
   static constexpr int kKeyUnits = round_up(Config::kHeadDim * int(sizeof(KvStorage)), 64) / 16;
   static constexpr int kValueUnits = round_up(Config::kValueDim * int(sizeof(KvStorage)), 64) / 16;
 
@@ -29,13 +29,24 @@ struct DecodeTraits : ScoreTraits<Config> {
   using KeyMask = Mask<Config, false, true, kKeys>;  // a window covers causal and full attention
 
   using KTile = SharedTile<kKeys, 16 * kKeyUnits>;
-  using VTile = SharedTile<kKeys, 16 * kValueUnits>;
+  using VTile = conditional_t<Config::kSharesV, KTile, SharedTile<kKeys, 16 * kValueUnits>>;
+
+  struct BlocksApart {
+    KTile k[Config::kStages];
+    VTile v[Config::kStages];
+  };
+  struct BlocksShared {  // V is the first channels of K
+    union {
+      KTile k[Config::kStages], v[Config::kStages];
+    };
+  };
+  using Blocks = conditional_t<Config::kSharesV, BlocksShared, BlocksApart>;
+  struct SlicedBlocks : Blocks {
+    float4 partial_scores[kCrewWarps][kKeys / 8][32];
+  };
 
   union CrewMemory {
-    struct {
-      KTile k[Config::kStages];
-      VTile v[Config::kStages];
-    } blocks;
+    conditional_t<(Config::kSlices > 1), SlicedBlocks, Blocks> blocks;
     struct {
       float4 sums[kRows][Config::kValueDim / 4 + 2];  // padded against bank conflicts
       RowWeight weights[kRows];

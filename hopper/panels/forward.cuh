@@ -6,6 +6,7 @@
 #include "hopper/forward/publisher.cuh"
 #include "hopper/forward/weights.cuh"
 #include "hopper/panels/loader.cuh"
+#include "hopper/panels/widener.cuh"
 #include "hopper/split/parts.cuh"
 
 namespace fa3 {
@@ -50,6 +51,7 @@ class ForwardFront {
     front.at = Memory::ahead(front.at, Traits::kHeldPanels);
     CUTE_UNROLL
     for (int nth = 0; nth < Traits::kResidentPanels; ++nth) shared.wait(Memory::resident(nth, tile_phase));
+    tma_store_fence();
   }
 
   CUTE_DEVICE void step(WorkTile const& tile, int block) {
@@ -69,7 +71,7 @@ class ForwardFront {
     float2 const scales = block == 0 ? float2{finish_row(tile, 0), finish_row(tile, 1)} : float2{};
     front.pass(Traits::kBlockPanels - Traits::kKeyPanels);
     front.write(weights.operand, {rescale.factor[0], rescale.factor[1], scales.x, scales.y});
-    owes_factors = Traits::kHandOverPanel > 0 && !Traits::kMasked && block > 0;
+    owes_factors = Traits::kHandOverPanel > 0 && !Traits::kMasked && !Traits::kWidens && block > 0;
     if (!owes_factors) front.hand_over();
   }
 
@@ -131,7 +133,7 @@ class ForwardFront {
 
   Params const& params;
   typename Traits::Shared& shared;
-  Front<Memory> front;
+  Front<Memory, Traits::kGathered && !Traits::kWidens> front;
   Seat seat;
   Logits<Traits, Params> logits;
   typename Traits::RowSoftmax softmax;
@@ -152,11 +154,14 @@ class ForwardBack {
   CUTE_DEVICE void run() {
     constexpr int first_value_panel = Traits::kSharesV ? 0 : Traits::kKeyPanels;
     Slot at = Memory::ahead({}, first_value_panel + group * kPanels);
+    Widener<Traits> widener(shared, group);
     for_each_tile<Traits, true, true>(shared, [&](WorkTile const& tile) {
       at = Memory::ahead(at, Traits::kHeldPanels);
       bool keep = false;
+      if constexpr (Traits::kWidens) widener.open_tile();
       CUTE_NO_UNROLL
       for (int left = warp_uniform(tile.blocks);; back.release_factors()) {
+        if constexpr (Traits::kWidens) widener.finish_block(left > 1);
         float4 const& factors = back.wait_for_factors();
         if (keep && any_lane(factors.x != 1.f || factors.y != 1.f)) scale(factors.x, factors.y);
         back.multiply(at, keep);
@@ -219,7 +224,8 @@ CUTE_DEVICE void panel_forward(Params const& params) {
   using Traits = PanelTraits<Config>;
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<typename Traits::Shared*>(shared_bytes);
-  shared.init(params.cluster_size);
+  shared.init(params.cluster_size, Traits::kWidens ? 4 : 1);
+  if (Traits::kWidens && threadIdx.x < Traits::kSlots) shared.landed[threadIdx.x].init(1);
   if (threadIdx.x == 64) {
     shared.work_ring.init(kPanelThreads / 32 - 1), shared.run_ring.init(Traits::kLoaders);
     shared.blocks_loaded = 0;
@@ -227,13 +233,16 @@ CUTE_DEVICE void panel_forward(Params const& params) {
   cutlass::arch::fence_barrier_init();
   __syncthreads();
   if (params.cluster_size > 1) cluster_arrive_relaxed(), cluster_wait();
-  wait_for_previous_kernel();
+  bool const is_beside_decoding = runs_beside_decoding<Traits>(params);  // which has waited for all before it
+  is_beside_decoding ? (__threadfence(), let_next_kernel_start()) : wait_for_previous_kernel();
 
   int const warp = warp_uniform(threadIdx.x / 32);
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     warp == 0 ? Publisher<Traits, Params>(params, shared).run()
               : PanelLoader<Traits, Params>(params, shared, warp - 1).run();
+    // Later kernels wait only for this one, so it must not end before the decode kernel.
+    if (is_beside_decoding && warp == 0) wait_for_previous_kernel();
   } else if (warp < 8) {
     cutlass::arch::warpgroup_reg_alloc<kFrontRegisters>();
     ForwardFront<Traits, Params>(params, shared, warp % 4).run();

@@ -4,6 +4,7 @@
 #include "csrc/cutlass_kernels/tma.cuh"
 #include "hopper/forward/follower.cuh"
 #include "hopper/panels/gatherer.cuh"
+#include "hopper/panels/traits.cuh"
 
 namespace fa3 {
 
@@ -11,7 +12,7 @@ template <class Traits, class Params>
 class PanelLoader {
  public:
   CUTE_DEVICE PanelLoader(Params const& params, typename Traits::Shared& shared, int member)
-      : params(params), shared(shared), gatherer(shared), member(member), at{uint32_t(member)}, next(member) {}
+      : params(params), shared(shared), member(member), at{uint32_t(member)}, next(member) {}
 
   CUTE_DEVICE void run() {
     typename Traits::RunRing::Position run_at;
@@ -24,26 +25,25 @@ class PanelLoader {
         load_block(tile, Traits::kMasked ? next_visit<Traits, true>(shared, run, run_at)
                                          : BlockVisit{key_of<Traits>(tile, block)});
         if (Traits::kQueued && member == 0) shared.blocks_loaded = ++blocks_loaded;
-        if (!Traits::kGathered || block == 0) gatherer.finish_all();
       }
       tile_phase ^= 1;
     });
     if (params.cluster_size == 1) return;
     // The other block of the cluster arrives on these barriers, so this one must outlive that.
-    for_own_panels(Traits::kSlots, [](int, Slot, FullBarrier&) {});
-    for_own_residents([](int, Slot) {});
+    auto nothing = [](int, Panel&, FullBarrier&) {};
+    for_own_panels(Traits::kSlots, nothing), for_own_residents(nothing);
   }
 
  private:
   using Memory = typename Traits::Memory;
-  static constexpr bool kReadsCache = Traits::kPaged || Traits::kSparse;
 
-  // Calls load(nth, slot, its barrier) for this warp's share of the ring's next `panels`, as their slots come free.
+  // Calls load(nth, panel, its barrier) for this warp's share of the ring's next `panels`, as their slots come free.
   template <class Load>
   CUTE_DEVICE void for_own_panels(int panels, Load load) {
     CUTE_NO_UNROLL
     for (; next < panels; next += Traits::kLoaders, at = Memory::ahead(at, Traits::kLoaders)) {
-      load(next, at, gatherer.acquire(at));
+      FullBarrier& full = shared.acquire(at);
+      load(next, shared.panels[at.index], Traits::kWidens ? shared.landed[at.index] : full);
       __syncwarp();
     }
     next -= panels;
@@ -53,8 +53,9 @@ class PanelLoader {
   CUTE_DEVICE void for_own_residents(Load load) {
     CUTE_NO_UNROLL
     for (int nth = member; nth < Traits::kResidentPanels; nth += Traits::kLoaders) {
-      gatherer.acquire(Memory::resident(nth, tile_phase));
-      load(Traits::kHeldPanels + nth, Memory::resident(nth, tile_phase));
+      Slot const slot = Memory::resident(nth, tile_phase);
+      load(Traits::kHeldPanels + nth, shared.panels[slot.index], shared.acquire(slot));
+      __syncwarp();
     }
   }
 
@@ -65,9 +66,11 @@ class PanelLoader {
       return row_address(params.q_rows, tile.batch, tile.sequence.q_start + place.token, place.head);
     };
     GatheredRows const rows(address(lane_index()), address(lane_index() + 32));
-    auto copy = [&](int panel, Slot slot) { gatherer.copy(rows, 128 * panel, params.q_units - 8 * panel, slot); };
-    for_own_panels(Traits::kHeldPanels, [&](int panel, Slot slot, FullBarrier&) { copy(panel, slot); });
-    for_own_residents(copy);
+    auto copy = [&](int nth, Panel& panel, FullBarrier& full) {
+      rows.copy(128 * nth, params.q_units - 8 * nth, panel);
+      arrive_after_copies(full);
+    };
+    for_own_panels(Traits::kHeldPanels, copy), for_own_residents(copy);
   }
 
   CUTE_DEVICE void load_block(WorkTile const& tile, BlockVisit visit) {
@@ -75,41 +78,43 @@ class PanelLoader {
     CUTE_NO_UNROLL
     for (int side = 0; side < (Traits::kSharesV ? 1 : 2); ++side) {
       auto load_side = [&](auto load) {
-        for_own_panels(side ? Traits::kValuePanels : Traits::kKeyPanels, [&](int panel, Slot slot, FullBarrier& full) {
-          if (Traits::kMasked) shared.visits[slot.index] = visit, __syncwarp();
-          load(panel, slot, full);
+        for_own_panels(side ? Traits::kValuePanels : Traits::kKeyPanels, [&](int nth, Panel& panel, FullBarrier& full) {
+          if (Traits::kMasked) shared.visits[at.index] = visit, __syncwarp();
+          load(nth, panel, full);
         });
       };
       TensorMap const& map = side ? params.v : params.k;
-      if constexpr (!kReadsCache) {
+      if constexpr (!Traits::kPaged && !Traits::kSparse) {
         int const length = warp_uniform(tile.sequence.keys), end = warp_uniform(tile.sequence.k_start) + length;
-        load_side([&](int panel, Slot slot, FullBarrier& full) {
+        load_side([&](int nth, Panel& panel, FullBarrier& full) {
           auto load = [&](auto origin) {
-            load_tile<typename Traits::Element, 64>(map, origin, shared.panels[slot.index], full,
-                                                    CacheHint::EVICT_NORMAL, params.cluster_size);
+            load_tile<typename Traits::Element, 64>(map, origin, panel, full, CacheHint::EVICT_NORMAL,
+                                                    params.cluster_size);
           };
           if (!elect_one_sync()) return;
-          Traits::kRagged ? load(RaggedOrigin{end, head, kRaggedExtent - length + key, 64 * panel})
-                          : load(TileOrigin{batch, head, key, 64 * panel});
+          Traits::kRagged ? load(RaggedOrigin{end, head, kRaggedExtent - length + key, 64 * nth})
+                          : load(TileOrigin{batch, head, key, 64 * nth});
         });
       } else if (!Traits::kGathered && !any_lane(!is_seen(tile, key) || !is_seen(tile, key + Traits::kKeys - 1))) {
         int const own_key =
             key + ::min(lane_index() * params.box_keys, Traits::kKeys - 1);  // lane n finds the n-th box
         int2 const box{*page_entry(params.pages, batch, own_key), int(slot_in_page(params.pages, own_key))};
-        load_side([&](int panel, Slot slot, FullBarrier& full) { load_boxes(map, head, box, panel, slot, full); });
+        load_side([&](int nth, Panel& panel, FullBarrier& full) { load_boxes(map, head, box, nth, panel, full); });
       } else {
         auto const& cache = side ? params.v_rows : params.k_rows;
         GatheredRows const rows(cached(tile, cache, key + lane_index()), cached(tile, cache, key + lane_index() + 32));
         prefetch_entries(tile, key - Traits::kKeys);
-        load_side([&](int panel, Slot slot, FullBarrier&) {
-          gather(rows, panel, side ? params.v_units : params.k_units, slot);
+        load_side([&](int nth, Panel& panel, FullBarrier& full) {
+          gather(rows, nth, side ? params.v_units : params.k_units, panel);
+          if (Traits::kGathered) return arrive_after_copies(full);
+          commit_copies(), wait_for_copies<0>(), publish_as_warp(full);  // seldom, so the front is spared its fences
         });
       }
     }
   }
 
   // A page outside the cache loads as zeros.
-  CUTE_DEVICE void load_boxes(TensorMap const& map, int head, int2 own_box, int panel, Slot slot,
+  CUTE_DEVICE void load_boxes(TensorMap const& map, int head, int2 own_box, int nth, Panel& panel,
                               FullBarrier& full) const {
     CacheHint const hint = params.reads_keys_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     if (elect_one_sync()) full.arrive_and_expect_tx(sizeof(Panel));
@@ -117,16 +122,16 @@ class PanelLoader {
     for (int box = 0, row = 0; row < Traits::kKeys; ++box, row += params.box_keys) {
       int const page = __shfl_sync(kAllLanes, own_box.x, box), first = __shfl_sync(kAllLanes, own_box.y, box);
       if (!elect_one_sync()) continue;
-      SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint),
-                             shared.panels[slot.index].panel(0, row), 64 * panel, first, head, page);
+      SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint), panel.panel(0, row), 64 * nth,
+                             first, head, page);
     }
   }
 
-  CUTE_DEVICE void gather(GatheredRows const& rows, int panel, int units, Slot slot) {
-    if (Traits::kScaledRows && 64 * panel == ScaledRow::kLatent)
-      return gatherer.copy(rows, ScaledRow::kRotaryOffset, 8, slot);
-    Traits::kWidens ? gatherer.copy_narrow(rows, panel, units, slot)
-                    : gatherer.copy(rows, 128 * panel, units - 8 * panel, slot);
+  static CUTE_DEVICE void gather(GatheredRows const& rows, int nth, int units, Panel& panel) {
+    if (!Traits::kWidens) return rows.copy(128 * nth, units - 8 * nth, panel);
+    if (Traits::kScaledRows && 64 * nth == ScaledRow::kLatent) return rows.copy(ScaledRow::kRotaryOffset, 8, panel);
+    rows.copy_narrow(nth, units, panel);
+    if (Traits::kScaledRows) rows.copy_scales(nth, panel);
   }
 
   // Slots that no query sees may hold NaN.
@@ -155,7 +160,6 @@ class PanelLoader {
 
   Params const& params;
   typename Traits::Shared& shared;
-  Gatherer<Traits> gatherer;
   int member;
   Slot at;
   int next;  // how far ahead in the ring that lies

@@ -38,8 +38,9 @@ struct PanelMemory {
   EmptyBarrier empty[kAllPanels];
   Ring<1> factor_ring;
 
-  CUTE_DEVICE void init(int cluster_size) {
-    if (threadIdx.x < kAllPanels) full[threadIdx.x].init(1), empty[threadIdx.x].init(cluster_size);
+  CUTE_DEVICE void init(int cluster_size, int ring_writers = 1) {
+    if (threadIdx.x < kAllPanels)
+      full[threadIdx.x].init(threadIdx.x < Slots ? ring_writers : 1), empty[threadIdx.x].init(cluster_size);
     if (threadIdx.x == 32) factor_ring.init(8, 4);
   }
 
@@ -51,7 +52,6 @@ struct PanelMemory {
 
   CUTE_DEVICE void wait(Slot at) const { full[at.index].wait(at.phase); }
   CUTE_DEVICE bool has_landed(Slot at) const { return full[at.index].test_wait(at.phase); }
-  CUTE_DEVICE bool is_free(Slot at) const { return empty[at.index].test_wait(at.phase ^ 1); }
   CUTE_DEVICE FullBarrier& acquire(Slot at) { return empty[at.index].wait(at.phase ^ 1), full[at.index]; }
 
   CUTE_DEVICE uint64_t descriptor(Slot at) const { return within_panel(panels[0].descriptor(0, 0), 64 * at.index, 0); }
@@ -80,7 +80,8 @@ CUTE_DEVICE void issue_panel_dots(Accumulator<64>& dots, Rows rows, uint64_t col
   }
 }
 
-template <class Memory>
+// If `Fences`, a panel may come straight from cp.async, which does not write through the proxy that wgmma reads.
+template <class Memory, bool Fences = false>
 struct Front {
   Memory& memory;
   int cluster_size;
@@ -89,7 +90,10 @@ struct Front {
 
   // A bit for each of the next panels that has landed. A wait takes half as long as a panel's multiplies.
   CUTE_DEVICE uint32_t landed(int panels) const {
-    return __ballot_sync(kAllLanes, memory.has_landed(Memory::ahead(at, ::min(lane_index(), panels - 1))));
+    uint32_t const bits =
+        __ballot_sync(kAllLanes, memory.has_landed(Memory::ahead(at, ::min(lane_index(), panels - 1))));
+    if (Fences) tma_store_fence();
+    return bits;
   }
 
   // Calls issue(nth, descriptor) for the next `Panels` as they land. The first `Kept` are the back's to free.
@@ -99,7 +103,10 @@ struct Front {
     CUTE_UNROLL
     for (int nth = 0; nth < Panels; ++nth) {
       Slot const slot = Memory::ahead(at, nth);
-      if (!(known_to_have_landed >> nth & 1)) memory.wait(slot);
+      if (!(known_to_have_landed >> nth & 1)) {
+        memory.wait(slot);
+        if (Fences) tma_store_fence();
+      }
       warpgroup_arrive();
       issue(nth, memory.descriptor(slot));
       warpgroup_commit_batch();

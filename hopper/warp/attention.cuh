@@ -23,9 +23,9 @@ CUTE_DEVICE bool sees_all(WorkTile const& tile, Params const& params, int key) {
          key + Traits::kKeys <= mask.key_end(place_in<Traits>(tile, params, 0).token);
 }
 
-template <class Traits, class Params>
+template <class Traits, class Params, int Slices = 1>
 struct WarpAttention {
-  using Gemms = WarpGemms<Traits>;
+  using Gemms = WarpGemms<Traits, Slices>;
   using Scores = typename Gemms::Scores;
   using Bias = BiasBlock<Traits, Traits::kKeys>;
 

@@ -19,12 +19,15 @@ CUTE_DEVICE Operand<Channels / 16> load_operand(Tile& tile) {
   return words;
 }
 
-template <class Traits>
+// With several Slices, as many warps share the channels of a row: each has every Slices-th step of 16 channels.
+template <class Traits, int Slices = 1>
 struct WarpGemms {
   using Element = typename Traits::Element;
   using Storage = typename Traits::KvStorage;
   using Scores = Accumulator<Traits::kKeys>;
-  using Values = Accumulator<Traits::kValueDim>;
+  using Values = Accumulator<Traits::kValueDim / Slices>;
+
+  static CUTE_DEVICE int slice() { return threadIdx.x / 32 % Slices; }
 
   template <class Queries, class Tile>
   static CUTE_DEVICE void scores_of(Scores& scores, Queries& q, Tile& k) {
@@ -36,14 +39,14 @@ struct WarpGemms {
       CUTE_UNROLL
       for (int key = 0; key < Traits::kKeys; key += 16) {
         uint32_t words[2][2];  // by unit, and by eight keys
-        SM75_U32x4_LDSM_N::copy(k.at(key + lane % 16, unit + lane / 16), words[0][0], words[0][1], words[1][0],
+        SM75_U32x4_LDSM_N::copy(k.at(key + lane % 16, unit_in_row(unit, units)), words[0][0], words[0][1], words[1][0],
                                 words[1][1]);
         CUTE_UNROLL
         for (int half = 0; half < 2; ++half) {
           float* const sums = &scores(0, key / 4 + 2 * half);
           if constexpr (Traits::kWidens) {
             CUTE_UNROLL
-            for (int next = 0; next < 2; ++next) {
+            for (int next = 0; next < 2 && unit + next < units; ++next) {
               uint2 const pairs = widen_word<Element, Storage>(words[next][half]);
               warp_mma<Element>(sums, &q(0, unit + next), pairs.x, pairs.y);
             }
@@ -65,10 +68,10 @@ struct WarpGemms {
       CUTE_UNROLL
       for (int unit = 0; unit < units; unit += 2) {
         uint32_t words[2][2];
-        SM75_U16x8_LDSM_T::copy(v.at(16 * step + lane % 16, unit + lane / 16), words[0][0], words[0][1], words[1][0],
-                                words[1][1]);
+        SM75_U16x8_LDSM_T::copy(v.at(16 * step + lane % 16, unit_in_row(unit, units)), words[0][0], words[0][1],
+                                words[1][0], words[1][1]);
         CUTE_UNROLL
-        for (int next = 0; next < 2; ++next) {
+        for (int next = 0; next < 2 && unit + next < units; ++next) {
           uint32_t const low = words[next][0], high = words[next][1];
           if constexpr (Traits::kWidens) {
             warp_mma<Element>(&values(0, 4 * (unit + next)), &weights(0, step), widen_pair<Element, Storage, 0, 2>(low),
@@ -90,12 +93,20 @@ struct WarpGemms {
     int const lane = lane_index() % 4;
     CUTE_UNROLL
     for (int c = 0; c < kColumnsPerThread<Values>; c += Traits::kWidens ? 4 : 2) {
+      int const others = c / 4 * (Slices - 1) + slice();  // the steps of other warps before this one
       if constexpr (Traits::kWidens) {
-        visit(c + lane, float4{at(c), at(c + 2), at(c + 1), at(c + 3)});
+        visit(c + 4 * others + lane, float4{at(c), at(c + 2), at(c + 1), at(c + 3)});
       } else {
-        visit(2 * c + lane, float2{at(c), at(c + 1)});
+        visit(2 * c + 8 * others + lane, float2{at(c), at(c + 1)});
       }
     }
+  }
+
+ private:
+  // What a lane addresses to load two of the warp's `units`, from `first` on. A step is one unit of FP8, or else two.
+  static CUTE_DEVICE int unit_in_row(int first, int units) {
+    int const second = first + 1 < units ? int(threadIdx.x % 32) / 16 : 0;
+    return Traits::kWidens ? Slices * (first + second) + slice() : Slices * first + 2 * slice() + second;
   }
 };
 

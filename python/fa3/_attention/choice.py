@@ -19,6 +19,7 @@ from .kernels.decode import (
 from .kernels.features import Features, shared_features
 from .kernels.forward import ForwardChoice
 from .kernels.forward_variant import choose_variant
+from .kernels.panels import PanelChoice, choose_panels
 from .kernels.short import prefers_short_forward
 from .kernels.split import choose_most_parts
 from .kernels.tiles import has_short_rows, has_small_pages
@@ -35,19 +36,19 @@ class Choice(NamedTuple):
     """A batch that mixes prefill and decode over a paged cache runs both."""
 
     decode: DecodeChoice | None
-    forward: ForwardChoice | None
+    forward: ForwardChoice | PanelChoice | None
     short: bool = False  # the kernel for short sequences runs in place of either
 
 
 def choose(problem: Problem, workers: int) -> Choice:
-    if prefers_short_forward(problem):
+    if not problem.runs_in_panels and prefers_short_forward(problem):
         return Choice(None, None, short=True)
     if decodes_only(problem):  # by a bound on the lengths that may be wrong, so the kernel then takes any
         return Choice(_choose_decode(problem, MAX_LENGTH, _crew_warps(problem), workers), None)
     is_mixed = problem.sequences.ragged and problem.sequences.paged
     queries = _most_decode_queries(problem, 1) if is_mixed else 0
     decode = _choose_decode(problem, queries, 1, workers) if queries else None
-    return Choice(decode, _choose_forward(problem, queries, workers))
+    return Choice(decode, (choose_panels if problem.runs_in_panels else _choose_forward)(problem, queries, workers))
 
 
 def decodes_only(problem: Problem) -> bool:
@@ -65,13 +66,16 @@ def _crew_warps(problem: Problem) -> int:
     if not problem.sequences.paged or problem.sequences.batch_invariant:
         return 1
     wanted = ceil_div(_longest_queries(problem) * inputs.group, WARP_ROWS)
-    return min(wanted, most_crew_warps(bytes_of_a_key(inputs.k.dtype, inputs.head_dim, inputs.value_dim)))
+    key_bytes = bytes_of_a_key(inputs.k.dtype, inputs.head_dim, inputs.value_dim)
+    return min(wanted, most_crew_warps(key_bytes, inputs.has_large_heads))
 
 
 def _most_decode_queries(problem: Problem, crew_warps: int) -> int:
     """The decode kernel reads Q, K and V only as they come."""
     inputs = problem.inputs
-    lacks = inputs.transposed_v or problem.weights.needs_forward_kernel or problem.runs_in_panels
+    lacks = (
+        inputs.transposed_v or problem.weights.needs_forward_kernel or problem.sequences.sparse or inputs.scaled_rows
+    )
     if lacks or inputs.queries * inputs.group > MOST_PACKED_ROWS:
         return 0
     return DECODE_ROWS * crew_warps // inputs.group
@@ -89,7 +93,7 @@ def _choose_decode(problem: Problem, most_queries: int, crew_warps: int, workers
     passed, tiles = decode_limits_passed(problem.longest_row), problem.sequences.count * inputs.kv_heads
     many = has_many_tiles(tiles / workers, not passed, crew_warps, bytes_of_a_key(*kinds[1:]))
     spread = Spread.FIXED_PARTS if invariant else Spread.MANY_TILES if many else Spread.FEW_TILES
-    variant = choose_decode_variant(*kinds, features, spread, crew_warps)
+    variant = choose_decode_variant(*kinds, features, spread, crew_warps, inputs.v_in_k)
     if invariant:
         return DecodeChoice(variant, min(most_parts, most_fixed_parts(inputs.kv_heads, inputs.keys)), 1, most_queries)
     # Large clusters leave some multiprocessors over.

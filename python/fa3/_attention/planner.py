@@ -13,7 +13,7 @@ from .choice import choose
 from .kernels.bias_squares import with_bias_in_squares
 from .kernels.decode import launch_decode, plan_decode
 from .kernels.forward import ForwardChoice, plan_forward
-from .kernels.panels import plan_panels
+from .kernels.panels import PanelChoice, plan_panels
 from .kernels.quantize import plan_quantize
 from .kernels.short import plan_short
 from .kernels.unpage import plan_unpage
@@ -28,20 +28,21 @@ def plan_attention(problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec |
     lse = builder.new(problem.lse_shape, torch.float32) if problem.needs_lse else None
     out = builder.writable(inputs.layout.view(result))
     problem = problem.prepared(builder)
-    if problem.runs_in_panels:
-        plan_panels(problem, out, lse, builder)
-        return result, lse
     decode, forward, short = choose(problem, builder.gpu.multiprocessors)
-    k, v = builder.readable(inputs.k), builder.readable(inputs.v)
+    if decode or not problem.runs_in_panels:  # the panels make copies of their own
+        k = builder.readable(inputs.k)
+        v = k if inputs.v_in_k else builder.readable(inputs.v)
     if decode or short:
         readable = problem._replace(inputs=inputs._replace(q=builder.readable(inputs.q), k=k, v=v))
     if short:
         plan_short(readable, out, lse, builder)
     params, decoding = plan_decode(readable, decode, out, lse, builder) if decode else (None, [])
-    if forward:
+    beside = functools.partial(launch_decode, builder, params, [decoding.pop(0)]) if decode and forward else None
+    if isinstance(forward, PanelChoice):
+        plan_panels(problem, forward, out, lse, builder, beside)
+    elif forward:
         # FP8 queries over a paged cache may be multiplied in 16 bits.
         q = builder.readable(inputs.q, inputs.dtype if forward.variant.quantized else forward.variant.dtype)
-        beside = functools.partial(launch_decode, builder, params, [decoding.pop(0)]) if decode else None
         problem = problem._replace(inputs=inputs._replace(q=q, k=k, v=v))
         _plan_passes_and_forward(problem, forward, out, lse, builder, beside)
     launch_decode(builder, params, decoding)

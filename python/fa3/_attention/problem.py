@@ -32,6 +32,7 @@ class Problem(NamedTuple):
 
     @property
     def runs_in_panels(self) -> bool:
+        """Whatever the decode kernel does not take."""
         return self.inputs.has_large_heads or self.sequences.sparse
 
     @property

@@ -11,7 +11,7 @@ import torch
 from ..._base.dtypes import CPP_TYPES, STORAGE_NAMES, output_dtype
 from ..._base.plan import PlanBuilder
 from ..._base.rows import WARP_ROWS, Rows
-from ..._base.sizes import ceil_div, round_up
+from ..._base.sizes import MAX_SMALL_DIM, ceil_div, round_up
 from ..._base.spec import Spec
 from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
@@ -19,6 +19,7 @@ from ..problem import Problem
 from .features import Features, name_dims
 from .params import SCALE_FIELDS, fill_shared, forward_params
 from .split import SLOTS_PER_WORKER, plan_merge
+from .tiles import SHARED_LIMIT
 
 DECODE_ROWS = WARP_ROWS  # of a KV head, for each warp of a crew
 # Memory does not need every multiprocessor. With a round number of them, usual batches are shared out in whole tiles.
@@ -28,6 +29,7 @@ _SHORTEST_PART, _FIXED_PIECES, _MOST_FIXED_PARTS = 256, 256, 64  # keys; parts o
 _LEAST_SHARES = {2: 0.4, 1: 0.5}  # of the multiprocessors, that keep memory busy, by the size of an element
 _RING_BYTES, _DEEP_RING_BYTES = 128 * 1024, 192 * 1024  # of all warps
 _NARROW_KEY_BYTES, _WIDE_KEY_BYTES = 256, 512  # of K and V together
+_SLICES = 4  # the warps that share the channels of large heads
 # All that changes when a dense K and V grow.
 KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for axis in ("batch", "token", "head")))
 
@@ -36,12 +38,18 @@ class DecodeTiling(NamedTuple):
     block_keys: int
     stages: int
     crews: int  # of a worker
-    crew_warps: int = 1
+    crew_warps: int = 1  # for each slice
     workers: int = 1  # of a block
+    slices: int = 1
 
     @property
     def rows(self) -> int:
         return WARP_ROWS * self.crew_warps
+
+    @property
+    def exchange_bytes(self) -> int:
+        """Through which a crew's slices add up their scores."""
+        return 4 * self.slices * self.rows * self.block_keys if self.slices > 1 else 0
 
 
 class Spread(enum.Enum):
@@ -68,9 +76,16 @@ def _choose_tiling(key_bytes: int, crew_warps: int, spread: Spread) -> DecodeTil
     return DecodeTiling(block_keys, stages, crews // workers, workers=workers)
 
 
-def most_crew_warps(key_bytes: int) -> int:
-    """Each warp of a crew reads, and widens, all of its keys. Beyond this many, the forward kernel is faster."""
-    return 2 if key_bytes <= _WIDE_KEY_BYTES else 1
+def _choose_sliced_tiling(key_bytes: int, itemsize: int, crew_warps: int) -> DecodeTiling:
+    """Eight warps, with the smallest blocks that give each a share of the loads."""
+    tiling = DecodeTiling(32 // itemsize * crew_warps, 0, 2 // crew_warps, crew_warps, slices=_SLICES)
+    room = SHARED_LIMIT // tiling.crews - tiling.exchange_bytes
+    return tiling._replace(stages=min(room // (tiling.block_keys * key_bytes), 4))
+
+
+def most_crew_warps(key_bytes: int, has_large_heads: bool) -> int:
+    """Each warp of a crew reads, and widens, all of its keys. Beyond this many, the other kernels are faster."""
+    return 2 if key_bytes <= _WIDE_KEY_BYTES or has_large_heads else 1
 
 
 def has_many_tiles(tiles_each: float, are_short: bool, crew_warps: int, key_bytes: int) -> bool:
@@ -96,17 +111,19 @@ class DecodeVariant:
     features: Features
     tiling: DecodeTiling
     invariant: bool  # a tile's parts do not depend on the batch
+    shares_v: bool = False  # V is the first channels of K
 
     @property
     def title(self) -> str:
         kind = " on ".join(dict.fromkeys(STORAGE_NAMES[dtype] for dtype in (self.dtype, self.storage)))
-        kind += self.features.names + " batch-invariant" * self.invariant
+        kind += self.features.names + " batch-invariant" * self.invariant + " shares-v" * self.shares_v
         return f"{kind} decoding for head dim {name_dims(self.head_dim, self.value_dim)}"
 
     @property
     def shared_bytes(self) -> int:
         keys = self.tiling.stages * self.tiling.block_keys
-        ring = keys * bytes_of_a_key(self.storage, self.head_dim, self.value_dim)
+        ring = keys * bytes_of_a_key(self.storage, self.head_dim, 0 if self.shares_v else self.value_dim)
+        ring += self.tiling.exchange_bytes
         results = self.tiling.rows * (4 * self.value_dim + 40)
         return self.tiling.workers * self.tiling.crews * round_up(max(ring, results), 1024)
 
@@ -127,11 +144,13 @@ class DecodeVariant:
                 "block_keys": self.tiling.block_keys,
                 "stages": self.tiling.stages,
                 "crews": self.tiling.crews,
-                "crew_warps": self.tiling.crew_warps,
+                "crew_warps": self.tiling.crew_warps * self.tiling.slices,
+                "slices": self.tiling.slices,
+                "shares_v": self.shares_v,
                 "invariant": self.invariant,
                 "shortest_part": _SHORTEST_PART,
             },
-            threads=32 * self.tiling.crew_warps * self.tiling.crews * self.tiling.workers,
+            threads=32 * self.tiling.crew_warps * self.tiling.slices * self.tiling.crews * self.tiling.workers,
             shared_bytes=self.shared_bytes,
             definitions=[hook.source for hook in features.hooks],
         )
@@ -146,10 +165,17 @@ def choose_decode_variant(
     features: Features,
     spread: Spread = Spread.FEW_TILES,
     crew_warps: int = 1,
+    shares_v: bool = False,
 ) -> DecodeVariant:
-    head_dim, value_dim = (round_up(dim, 32 // storage.itemsize) for dim in (head_dim, value_dim))
-    tiling = _choose_tiling(bytes_of_a_key(storage, head_dim, value_dim), crew_warps, spread)
-    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling, spread == Spread.FIXED_PARTS)
+    is_sliced = max(head_dim, value_dim) > MAX_SMALL_DIM
+    step = 16 * _SLICES if is_sliced else 32 // storage.itemsize
+    head_dim, value_dim = round_up(head_dim, step), round_up(value_dim, step)
+    key_bytes = bytes_of_a_key(storage, head_dim, 0 if shares_v else value_dim)
+    if is_sliced:
+        tiling = _choose_sliced_tiling(key_bytes, storage.itemsize, crew_warps)
+    else:
+        tiling = _choose_tiling(key_bytes, crew_warps, spread)
+    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling, spread == Spread.FIXED_PARTS, shares_v)
 
 
 def most_fixed_parts(kv_heads: int, keys: int) -> int:

@@ -16,8 +16,9 @@ from ..._operations.transpose import column_alignment
 from ..inputs import Inputs
 from ..problem import Problem
 from .forward_variant import ForwardVariant
-from .params import SCALE_FIELDS, fill_shared
-from .schedule import choose_cluster_size, plan_workers
+from .params import fill_shared
+from .persistent import launch_persistent, plan_workers
+from .schedule import choose_cluster_size
 from .split import count_slots, plan_merge
 from .tile_queue import plan_queue
 
@@ -40,7 +41,7 @@ def plan_forward(
 ) -> None:
     """The inputs are readable and have the variant's dtypes. An FP8 V is transposed, unless the kernel does that.
 
-    `beside` launches the decode kernel of a mixed batch. That goes right before the forward kernel, to run beside it.
+    `beside` launches the decode kernel of a mixed batch.
     """
     inputs, sequences, (variant, packing, parts, *_) = problem.inputs, problem.sequences, choice
     features, params = variant.features, variant.program.params()
@@ -57,13 +58,9 @@ def plan_forward(
         params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
     maps = _describe_rows(params, variant, inputs.q, out) | _describe_keys(params, variant, inputs)
 
-    launches = [plan_queue(params, builder, sequences)] if features.queued else []
+    queue = [plan_queue(params, builder, sequences)] if features.queued else []
     merge = [_plan_parts(params, builder, variant, out)] if parts > 1 else []
-    if beside:
-        builder.launch(params, *launches, variables=SCALE_FIELDS)
-        beside()
-        launches = []
-    builder.launch(params, *launches, main, *merge, variables=SCALE_FIELDS, **maps)
+    launch_persistent(params, builder, queue, beside, [main, *merge], maps)
 
 
 def _plan_parts(params: Any, builder: PlanBuilder, variant: ForwardVariant, out: Spec) -> Launch:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,14 +18,14 @@ from ..._jit.wgmma import define_wgmma
 from ..problem import Problem
 from .bias_squares import with_bias_in_squares
 from .features import Features, name_dims
-from .params import SCALE_FIELDS, fill_shared, forward_params
-from .schedule import plan_workers
+from .params import fill_shared, forward_params
+from .persistent import launch_persistent, plan_workers
 from .split import choose_most_parts, count_slots, plan_merge
 from .tile_queue import plan_queue
 from .tiles import SHARED_LIMIT, has_small_pages
 
 PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
-HAND_OVER = 4
+HAND_OVER, AHEAD = 4, 4
 
 
 def wgmma_shapes(dtype: torch.dtype) -> list[str]:
@@ -68,6 +69,7 @@ class PanelVariant:
                 "value_dim": self.value_dim,
                 "held_panels": self.held_panels,
                 "hand_over_panel": min(HAND_OVER, self.head_dim // PANEL - 1) if self.shares_v else 0,
+                "widened_ahead": AHEAD,
                 "queued": self.features.queued,
                 **self.features.options(forward=True),
                 **own,
@@ -96,13 +98,30 @@ def _choose_variant(problem: Problem, split: bool) -> PanelVariant:
     return _variant(dtype, storage, output_dtype(inputs.dtype), *dims, features, *layout)
 
 
-def plan_panels(problem: Problem, out: Spec, lse: Spec | None, builder: PlanBuilder) -> None:
-    """The problem is prepared."""
+class PanelChoice(NamedTuple):
+    variant: PanelVariant
+    most_parts: int  # that a tile is split into; in a dense batch, exactly so many
+    decode_queries: int  # requests with at most so many are left to the decode kernel
+
+
+def choose_panels(problem: Problem, decode_queries: int, workers: int) -> PanelChoice:
     inputs, sequences, packing = problem.inputs, problem.sequences, problem.packing
+    tiles = inputs.batch * inputs.heads // packing * ceil_div(inputs.queries * packing, GROUP_ROWS)
+    parts = 1 if sequences.batch_invariant else choose_most_parts(problem, tiles, workers)
+    return PanelChoice(_choose_variant(problem, parts > 1 or sequences.reads_cache), parts, decode_queries)
+
+
+def plan_panels(
+    problem: Problem,
+    choice: PanelChoice,
+    out: Spec,
+    lse: Spec | None,
+    builder: PlanBuilder,
+    beside: Callable[[], None] | None,
+) -> None:
+    """The problem is prepared. `beside` launches the decode kernel of a mixed batch."""
+    inputs, sequences, packing, (variant, parts, _) = problem.inputs, problem.sequences, problem.packing, choice
     streams, rows = inputs.batch * inputs.heads // packing, inputs.queries * packing
-    parts = choose_most_parts(problem, streams * ceil_div(rows, GROUP_ROWS), builder.gpu.multiprocessors)
-    parts = 1 if sequences.batch_invariant else parts
-    variant = _choose_variant(problem, parts > 1 or sequences.reads_cache)
     features, params = variant.features, variant.program.params()
     storage = None if sequences.reads_cache else variant.storage
     q, k = builder.readable(inputs.q, variant.dtype), builder.readable(inputs.k, storage)
@@ -116,18 +135,15 @@ def plan_panels(problem: Problem, out: Spec, lse: Spec | None, builder: PlanBuil
     cluster_size = 2 if not (features.queued or features.split) and (row_tiles % 2 == 0 or row_tiles > 8) else 1
     params.reads_keys_once = rows <= GROUP_ROWS * max(sequences.ragged_count, 1) and packing == inputs.group
     fill_shared(params, problem, out, lse, packing)
-    params.most_parts, params.cluster_size = parts, cluster_size
+    params.most_parts, params.cluster_size, params.decode_queries = parts, cluster_size, choice.decode_queries
     main = plan_workers(params, builder, variant, streams, row_tiles, k.itemsize)
     params.k_rows, params.v_rows = Rows.of(k), Rows.of(v)
     maps = _describe_keys(params, features, problem)
-    launches = (
-        [plan_queue(params, builder, sequences._replace(batch_invariant=False), GROUP_ROWS)] if features.queued else []
-    )
-    launches.append(main)
-    if parts > 1:
-        slots = count_slots(params, features.listed)
-        launches.append(plan_merge(params, builder, out.dtype, slots, GROUP_ROWS, variant.value_dim))
-    builder.launch(params, *launches, variables=SCALE_FIELDS, **maps)
+    unsplit = sequences._replace(batch_invariant=False)  # needs no fixed parts
+    queue = [plan_queue(params, builder, unsplit, GROUP_ROWS)] if features.queued else []
+    slots = count_slots(params, features.listed)
+    merge = [plan_merge(params, builder, out.dtype, slots, GROUP_ROWS, variant.value_dim)] if parts > 1 else []
+    launch_persistent(params, builder, queue, beside, [main, *merge], maps)
 
 
 def _describe_keys(params: Any, features: Features, problem: Problem) -> dict[str, Any]:

@@ -1,11 +1,6 @@
 """The few numbers from which tile_order.cuh and tile_queue.cuh in hopper/schedule/ derive every worker's tiles."""
 
 import ctypes
-from typing import Any
-
-from ..._base.plan import PlanBuilder
-from ..._base.sizes import ceil_div
-from ..._jit.kernel import Launch
 
 
 class Schedule(ctypes.Structure):
@@ -43,20 +38,6 @@ def choose_cluster_size(row_tiles: int, causal: bool, key_bytes: int) -> int:
 def section_keys(bytes_per_key: int, windowed: bool) -> int:
     """How many keys, over all heads, the tile queue works on at a time: those that L2 holds beside the rest."""
     return (5 if windowed else 16) * 2**20 // bytes_per_key
-
-
-def plan_workers(
-    params: Any, builder: PlanBuilder, variant: Any, streams: int, row_tiles: int, itemsize: int
-) -> Launch:
-    """The launch of a persistent kernel, and its schedule. `params` has the size of a cluster and the most parts."""
-    features, cluster_size = variant.features, params.cluster_size
-    row_tiles = ceil_div(row_tiles, cluster_size) * (1 if features.listed else params.most_parts)
-    workers = builder.gpu.resident_clusters(variant.program, cluster_size)
-    if not features.listed or params.most_parts == 1:
-        workers = min(workers, streams * row_tiles)
-    params.schedule = make_schedule(streams, row_tiles, workers)
-    params.section_keys = section_keys((variant.head_dim + variant.value_dim) * itemsize, features.windowed)
-    return Launch(variant.program, workers * cluster_size, cluster_size)
 
 
 def make_schedule(heads: int, row_tiles: int, workers: int) -> Schedule:
