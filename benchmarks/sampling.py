@@ -13,6 +13,7 @@ from .report import table, times
 from .timing import Burst, race
 
 FILTERS = {"top-k 50": (50, 1.0), "top-p 0.9": (0, 0.9), "both": (50, 0.9)}
+CONTENDERS = ("fa3", "from logits", "sort", "topk")
 
 
 def _cut(falling: torch.Tensor, top_p: float) -> torch.Tensor:
@@ -52,22 +53,28 @@ def main() -> int:
     options = parser.parse_args()
     if not has_hopper():
         parser.error("these measurements need a Hopper GPU")
-    contenders = {"fa3": sampling.top_k_top_p_sampling_from_probs, "sort": by_sort, "topk": by_topk}
     lines, correct = [], True
     for batch in options.batch:
-        probs = (3 * torch.randn(batch, options.vocabulary, device="cuda")).softmax(1)
+        logits = 3 * torch.randn(batch, options.vocabulary, device="cuda")
+        probs = logits.softmax(1)
+        contenders = {
+            "fa3": functools.partial(sampling.top_k_top_p_sampling_from_probs, probs),
+            "from logits": functools.partial(sampling.top_k_top_p_sampling_from_logits, logits),
+            "sort": functools.partial(by_sort, probs),
+            "topk": functools.partial(by_topk, probs),
+        }
         for title, settings in FILTERS.items():
-            names = [name for name in contenders if settings[0] or name != "topk"]
-            bursts = {name: Burst(functools.partial(contenders[name], probs, *settings)) for name in names}
+            names = [name for name in CONTENDERS if settings[0] or name != "topk"]
+            bursts = {name: Burst(functools.partial(contenders[name], *settings)) for name in names}
             timed = race(bursts)
             wrong = [name for name in names if not passes_filters(probs, bursts[name].output, *settings)]
             correct &= not wrong
             cells = (
-                f"{1000 * timed[name]:.1f}{' WRONG' * (name in wrong)}" if name in timed else "-" for name in contenders
+                f"{1000 * timed[name]:.1f}{' WRONG' * (name in wrong)}" if name in timed else "-" for name in CONTENDERS
             )
             lines.append([f"{batch} rows, {title}", *cells, times(timed["sort"] / timed["fa3"])])
     print(f"{options.vocabulary} float32 probabilities a row on {torch.cuda.get_device_name()}: microseconds\n")
-    print(table(["Sampling", *contenders, "fa3's gain on sort"], lines))
+    print(table(["Sampling", *CONTENDERS, "fa3's gain on sort"], lines))
     return 0 if correct else 1
 
 

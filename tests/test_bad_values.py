@@ -21,6 +21,7 @@ def sample(device):
         bits = torch.randint(-(2**31), 2**31, (3, 3, vocabulary)).int().view(torch.float32).to(device)
         top_k, top_p = torch.tensor([-9, 2**40, 2]).to(device), torch.tensor([math.nan, -1, 0.5]).to(device)
         sampling.top_k_top_p_sampling_from_probs(bits[0], top_k, top_p)
+        sampling.top_k_top_p_sampling_from_logits(bits[0], top_k, top_p, temperature=top_p, min_p=top_p, seed=top_k)
         sampling.top_p_renorm_probs(bits[1], top_p)
         tokens = torch.tensor([[0, vocabulary], [-(2**62), 0], [vocabulary - 1, 2**32]]).to(device)
         sampling.chain_speculative_sampling(bits[:, :2], tokens, bits)

@@ -32,7 +32,7 @@ from fa3._operations.pack_mask import pack_mask_program
 from fa3._operations.rotary import rotary_program
 from fa3._operations.segment_gemm_kernel import segment_gemm_program
 from fa3._operations.transpose import transpose_program
-from fa3.sampling._kernels import sampling_program
+from fa3.sampling._kernels import draw_program, sampling_program
 from support import BF16, E5M2, FP8, FP16, hook_steps
 
 pytestmark = pytest.mark.slow
@@ -127,6 +127,7 @@ PROGRAMS = [
     merge_program(BF16),
     squares_program(torch.float32, True),
     LearnedVariant(BF16, 128, 128, Features(bias=BF16)).program,
+    choose_decode_variant(BF16, FP8, 576, 512, Features(paged=True), shares_v=True).program,
     PanelVariant(BF16, BF16, BF16, 512, 512, Features(packed=True)).program,
     PanelVariant(BF16, BF16, BF16, 576, 512, PAGED, shares_v=True).program,
     PanelVariant(BF16, FP8, BF16, 576, 512, Features(packed=True, split=True, gathered=True), True, True, True).program,
@@ -137,6 +138,7 @@ PROGRAMS = [
     pack_mask_program(),
     rotary_program(FP8, torch.float32),
     sampling_program("filter_rows", torch.float32),
+    draw_program(BF16, True, 12),
     sampling_program("verify_chain", BF16),
     segment_gemm_program(BF16, True, 256),
     segment_gemm_program(FP16, False, 64),
@@ -173,6 +175,8 @@ SPILLING = [
     (choose_variant(BF16, 256, 256, PAGED, storage=FP8).program, 24),
     (backward(64, bias=BF16, bias_in_squares=True).program, 88),
     (LearnedVariant(BF16, 64, 64, Features(bias=BF16), 128).program, 16),
+    (draw_program(torch.float32, False, 8), 8),
+    (choose_decode_variant(BF16, FP8, 576, 512, Features(paged=True), crew_warps=2, shares_v=True).program, 40),
     (short(64), 8),
     (short(128), 16),
     (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 48),

@@ -15,7 +15,7 @@ def random_probs(shape, device, sharpness=3.0, dtype=torch.float32):
     return (sharpness * torch.randn(shape)).softmax(-1).to(device, dtype)
 
 
-def filtered(row, top_k=0, top_p=1.0):
+def filtered(row, top_k=0, top_p=1.0, min_p=0.0, filter_apply_order="top_k_first"):
     """By the definition, in float64."""
     row = row.double().cpu()
     values, inverse, counts = row.unique(return_inverse=True, return_counts=True)
@@ -25,7 +25,9 @@ def filtered(row, top_k=0, top_p=1.0):
 
     masses = (values * counts).where(above(counts) < (top_k if top_k > 0 else math.inf), 0)
     share = float(torch.tensor(top_p, dtype=torch.float32))
-    kept = (masses > 0) & ((share >= 1) | (above(masses) < share * masses.sum()) | (values == values[-1]))
+    whole = values * counts if filter_apply_order == "joint" else masses
+    kept = (masses > 0) & ((share >= 1) | (above(masses) < share * whole.sum()) | (values == values[-1]))
+    kept &= values >= (min_p * values[-1]).float()
     row = row.where(kept[inverse], 0)
     return row / row.sum().clamp(min=1e-300)
 
@@ -60,6 +62,9 @@ FILTERS = {
     "top_k": (sampling.top_k_sampling_from_probs, {"top_k": 30}),
     "top_p": (sampling.top_p_sampling_from_probs, {"top_p": 0.7}),
     "both": (sampling.top_k_top_p_sampling_from_probs, {"top_k": 50, "top_p": 0.8}),
+    "joint": (sampling.top_k_top_p_sampling_from_probs, {"top_k": 30, "top_p": 0.5, "filter_apply_order": "joint"}),
+    "min_p": (sampling.min_p_sampling_from_probs, {"min_p": 0.02}),
+    "all": (sampling.top_k_top_p_sampling_from_probs, {"top_k": 500, "top_p": 0.9, "min_p": 0.1}),
 }
 
 
@@ -71,6 +76,67 @@ def test_draws_follow_the_filtered_distribution(device, name, vocabulary):
     tokens = draw(row.expand(20000, -1), **options)
     assert tokens.dtype == torch.int32
     assert_follows(tokens, filtered(row, **options))
+
+
+@pytest.mark.parametrize("name", FILTERS)
+@vocabularies(100, 128256, 262144)
+def test_seeded_draws_from_logits_follow_it_too(device, name, vocabulary):
+    """With one seed and many positions, and the other way round. Each row has its own temperature."""
+    options, logits = FILTERS[name][1], (1.5 * torch.randn(vocabulary) + 40).to(device)
+    logits[torch.rand(vocabulary) < 0.3] = -math.inf
+    temperatures, rows = (0.6, 0.0, 1.3), torch.arange(30000, device=device)
+    settings = options | {"temperature": torch.tensor(temperatures, device=device)[rows % 3]}
+    for seed, position in ((rows[7], rows.int()), (rows - 2**62, None)):
+        tokens = sampling.top_k_top_p_sampling_from_logits(
+            logits.expand(len(rows), -1), seed=seed, position=position, **settings
+        )
+        assert (tokens[1::3] == logits.argmax()).all()
+        for first in (0, 2):
+            assert_follows(tokens[first::3], filtered((logits.double() / temperatures[first]).softmax(0), **options))
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([1, 2, 33, 4097, 16385, 50257, 151936]),
+    st.sampled_from([0.0, 0.01, 2.0, 8.0]),
+    st.sampled_from([torch.float32, BF16, FP16]),
+    st.sampled_from(["top_k_first", "joint"]),
+    st.integers(0, 2**16),
+)
+def test_a_seeded_token_is_kept_by_the_filters_whatever_its_batch(device, vocabulary, sharpness, dtype, order, seed):
+    torch.manual_seed(seed)
+    probs = random_probs((5, vocabulary + 3), device, sharpness, dtype)[:, 1:-2]
+    filters = {
+        "top_k": (vocabulary ** (1.1 * torch.rand(5))).int(),
+        "top_p": torch.rand(5),
+        "min_p": torch.rand(5) ** 8,
+    }
+    settings = filters | {"seed": torch.randint(2**40, (5,)), "position": torch.arange(5)}
+
+    def draw(probs, rows):
+        own = {name: each[rows].to(device) for name, each in settings.items()}
+        return sampling.top_k_top_p_sampling_from_probs(probs, **own, filter_apply_order=order)
+
+    for row, token in enumerate(draw(probs, slice(5)).tolist()):
+        own = {name: each[row].item() for name, each in filters.items()}
+        kept = filtered(probs[row], **own, filter_apply_order=order)
+        assert token in (kept.nonzero()[:, 0].tolist() or [-1])
+        assert draw(probs[row : row + 1].clone(), [row]).item() == token
+
+
+def test_logits_at_their_limits(device):
+    nan, inf = math.nan, math.inf
+    rows = [[-inf, nan, -inf], [nan, -3e38, -inf], [1, inf, 3e30], [-1e4, -2e4, -9e3], [-inf, -0.0, 0.0]]
+    logits = torch.nn.functional.pad(torch.tensor(rows, device=device), (0, 20000), value=-inf)
+    assert sampling.top_k_top_p_sampling_from_logits(logits, temperature=0).tolist() == [-1, 1, 1, 2, 1]
+    for temperature in (1e-30, 1.0):
+        assert sampling.top_k_top_p_sampling_from_logits(logits[:4], temperature=temperature).tolist() == [-1, 1, 1, 2]
+
+
+def test_the_first_seeded_number_is_the_same_on_every_device(device):
+    probs, seeds = torch.ones(8, 16, device=device), torch.arange(-4, 4, device=device)
+    tokens = sampling.top_k_top_p_sampling_from_probs(probs, 0, 1.0, seed=seeds, position=seeds.flip(0))
+    assert tokens.tolist() == [7, 3, 8, 6, 8, 15, 7, 4]
 
 
 @pytest.mark.parametrize("uniform", [0.0, 1 - 2**-53])
@@ -126,13 +192,15 @@ def test_large_vocabularies(device, batch, vocabulary):
 def test_ties_limits_and_the_order_of_the_filters(device):
     probs = torch.tensor([[0.125, 0.5, 0.0, 0.125, 0.25]], device=device)
 
-    def kept(top_k, top_p):
-        return sampling.top_k_top_p_sampling_from_probs(probs.expand(500, -1), top_k, top_p).unique().tolist()
+    def kept(*filters, **more):
+        return sampling.top_k_top_p_sampling_from_probs(probs.expand(500, -1), *filters, **more).unique().tolist()
 
     assert kept(3, 1.0) == kept(0, 0.8) == kept(-1, 1.0) == kept(2**70, 1) == [0, 1, 3, 4]
     assert kept(0, 0.0) == kept(0, 0.5) == kept(1, 1.0) == [1]
     assert kept(0, 0.75) == kept(2, 0.7) == kept(0, 0.6) == [1, 4]
     assert kept(2, 0.6) == [1]  # top-p sees 2/3 and 1/3
+    assert kept(2, 0.6, filter_apply_order="joint") == kept(0, 1.0, min_p=0.5) == kept(0, 0.6, min_p=0.4) == [1, 4]
+    assert kept(1, 0.9, filter_apply_order="joint") == kept(0, 1.0, min_p=1) == [1]
 
 
 def test_rows_that_are_no_distributions(device):
@@ -219,6 +287,7 @@ def test_one_graph_under_torch_compile(device):
 def test_opcheck(device):
     probs, top_k, chain = step_inputs(device)
     opcheck(lambda: sampling.top_k_top_p_sampling_from_probs(probs, top_k, 0.5))
+    opcheck(lambda: sampling.top_k_top_p_sampling_from_logits(probs, 5, 0.5, temperature=0.7, min_p=0.1, seed=top_k))
     opcheck(lambda: sampling.top_k_renorm_probs(probs, 3))
     opcheck(lambda: sampling.chain_speculative_sampling(*chain))
 
@@ -264,6 +333,27 @@ PROBS = torch.full((2, 4), 0.25)
 def test_bad_filters(arguments, kind, message):
     with pytest.raises(kind, match=message):
         sampling.top_k_top_p_sampling_from_probs(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"logits": PROBS.long()}, TypeError, "logits has dtype torch.int64"),
+        ({"logits": PROBS.clone().requires_grad_(), "seed": torch.tensor(1)}, NotImplementedError, "logits requires"),
+        ({"temperature": -1}, ValueError, "temperature is -1"),
+        ({"temperature": None}, TypeError, "temperature must be a float or a tensor"),
+        ({"temperature": torch.tensor([1, math.nan])}, ValueError, r"temperature\[1\] is nan"),
+        ({"min_p": 2}, ValueError, "min_p is 2"),
+        ({"filter_apply_order": "top_p_first"}, ValueError, "filter_apply_order is 'top_p_first'"),
+        ({"seed": 3}, TypeError, "seed must be a torch.Tensor, got int"),
+        ({"seed": torch.ones(2)}, TypeError, "seed has dtype torch.float32"),
+        ({"position": torch.tensor(1)}, ValueError, "position is given"),
+        ({"seed": torch.tensor(1), "generator": torch.Generator()}, ValueError, "generator is given together"),
+    ],
+)
+def test_bad_options(options, kind, message):
+    with pytest.raises(kind, match=message):
+        sampling.top_k_top_p_sampling_from_logits(**{"logits": PROBS} | options)
 
 
 def test_bad_chains_and_generators():

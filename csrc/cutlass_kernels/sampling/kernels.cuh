@@ -1,15 +1,9 @@
-// The sampling kernels. A cluster has one row, or one request's chain of rows.
+// The kernels that renormalise, and that verify drafts. A cluster has one row, or one request's chain of rows.
 #pragma once
 
 #include "csrc/cutlass_kernels/sampling/threshold.cuh"
 
 namespace fa3 {
-
-// A number, or one for each row.
-template <class Number, class Setting>
-CUTE_DEVICE Number setting_of(Setting const& setting, int batch) {
-  return setting.data == nullptr ? Number(setting.value) : static_cast<Number const*>(setting.data)[batch];
-}
 
 template <class Config, class Params>
 CUTE_DEVICE void filter_rows(Params const& params) {
@@ -18,17 +12,13 @@ CUTE_DEVICE void filter_rows(Params const& params) {
   int const batch = cluster_id_in_grid().x, vocabulary = params.vocabulary;
   wait_for_previous_kernel();
   Row const row = Row::of(params.probs, batch);
-  int64_t const top_k =
-      params.top_k_is_wide ? setting_of<int64_t>(params.top_k, batch) : setting_of<int32_t>(params.top_k, batch);
-  float const top_p = setting_of<float>(params.top_p, batch);
+  int64_t const top_k = integer_of(params.top_k, batch);
+  float const top_p = float_of(params.top_p, batch);
 
   ThresholdSearch<Config::kThreads, Row> search(row, vocabulary);
   if (0 < top_k && top_k < vocabulary) search.keep_most_likely(top_k);
   if (top_p < 1.f) search.keep_share(fmaxf(top_p, 0.f));
   KeptWeights<Config::kThreads, Row> const weights(row, vocabulary, search.least);
-  if (params.uniforms != nullptr) {
-    return weights.draw(static_cast<double const*>(params.uniforms)[batch], static_cast<int*>(params.out) + batch);
-  }
   Element* const out = static_cast<Element*>(params.out) + int64_t(batch) * vocabulary;
   double const scale = weights.total() > 0 ? 1 / weights.total() : 0;
   for_own_tokens<Config::kThreads>(row, vocabulary, [&](int token, Key key) {

@@ -16,6 +16,19 @@ CUTE_DEVICE Key key_of(float weight) {
 
 CUTE_DEVICE double weight_of(Key key) { return __uint_as_float(key); }
 
+// A setting is a number, or one for each row.
+template <class Setting>
+CUTE_DEVICE float float_of(Setting const& setting, int batch) {
+  return setting.data == nullptr ? setting.value : static_cast<float const*>(setting.data)[batch];
+}
+
+template <class Setting>
+CUTE_DEVICE int64_t integer_of(Setting const& setting, int batch) {
+  if (setting.data == nullptr) return setting.value;
+  return setting.is_wide ? static_cast<int64_t const*>(setting.data)[batch]
+                         : static_cast<int32_t const*>(setting.data)[batch];
+}
+
 constexpr int kMostBlocks = 8;
 CUTE_DEVICE int cluster_blocks() { return cluster_shape().x; }
 

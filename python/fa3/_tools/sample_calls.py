@@ -23,7 +23,7 @@ from .._operations.merge import MERGE, MergeCall
 from .._operations.rotary import ROTARY, RotaryCall
 from .._operations.segment_gemm import SEGMENT_GEMM, GemmCall
 from .._operations.transpose import transposed_shape
-from ..sampling._calls import CHAIN, FILTER, ChainCall, FilterCall
+from ..sampling._calls import CHAIN, DRAW, FILTER, ChainCall, DrawCall, FilterCall
 
 # The sizes lie on both sides of every threshold of the planners, and so far that the GPU's own size does not matter.
 # A test draws random calls, and fails if any of them needs a kernel that these do not.
@@ -156,7 +156,9 @@ def _others(usage: Usage) -> Iterator[Sample]:
             yield MERGE, MergeCall(_tensor(dtype, 2, 1, 1, 8), _tensor(torch.float32, 2, 1, 1))
         if "sampling" in usage.features:
             probs, uniforms = _tensor(dtype, 1, 2, 8), _tensor(torch.float64, 1, 2)
-            yield FILTER, FilterCall(_tensor(dtype, 1, 8), 0, 1.0, None)
+            yield FILTER, FilterCall(_tensor(dtype, 1, 8), 0, 1.0)
+            for vocabulary, temperature in itertools.product((8, 2**18), (None, 1.0)):
+                yield DRAW, DrawCall(_tensor(dtype, 1, vocabulary), seed=_integers(1), temperature=temperature)
             yield CHAIN, ChainCall(_tensor(dtype, 1, 1, 8), _integers(1, 1), probs, uniforms)
     if "segment_gemm" in usage.features and usage.dtype != FP8:
         for width in _GEMM_WIDTHS:

@@ -1,39 +1,32 @@
-"""The two sampling operations: their checks, and their random numbers, which PyTorch draws."""
+"""The sampling operations: their checks, and their random numbers, which PyTorch draws."""
 
 from typing import Any, NamedTuple
 
 import torch
 
-from .._base.checks import (
-    check_device,
-    check_dtype,
-    check_same_device,
-    check_scale,
-    check_tensor,
-    is_integer,
-    reads_values,
-    type_name,
-)
+from .._base.checks import check_device, check_dtype, check_same_device, check_tensor
 from .._base.dtypes import FLOATS, INTEGERS
 from .._base.operation import Operation, Planned
 from .._base.plan import PlanBuilder, Results
 from .._base.sharding import Axes
 from .._base.spec import Spec, Tensors
-from ._cpu import chain_on_cpu, filter_on_cpu
-from ._kernels import plan_chain, plan_filter
+from ._cpu import chain_on_cpu, draw_on_cpu, filter_on_cpu
+from ._kernels import plan_chain, plan_draw, plan_filter
+from ._settings import MOST_TOKENS, NO_TOP_K, NO_TOP_P, Count, Share, by_row, check_settings, check_values_by_row
 
-TopK = int | torch.Tensor
-TopP = float | torch.Tensor
-NO_TOP_K, NO_TOP_P = 0, 1.0
-_MOST_TOKENS, _MOST_ROWS = 2**24, 2**27
+_MOST_ROWS = 2**27
 
 
-def draw(probs: Any, top_k: Any, top_p: Any, generator: Any) -> torch.Tensor:
-    return FILTER.execute(FilterCall(probs, top_k, top_p, _uniforms("probs", probs, generator)))[0]
+def draw(call: "DrawCall", generator: Any) -> torch.Tensor:
+    if call.seed is None:
+        call = call._replace(uniforms=_uniforms(_name_of_values(call), call.values, generator))
+    elif generator is not None:
+        raise ValueError("generator is given together with seed, but only one of them can make the random numbers")
+    return DRAW.execute(call)[0]
 
 
 def renormalize(probs: Any, top_k: Any, top_p: Any) -> torch.Tensor:
-    return FILTER.execute(FilterCall(probs, top_k, top_p, None))[0]
+    return FILTER.execute(FilterCall(probs, top_k, top_p))[0]
 
 
 def verify_chain(draft: Any, tokens: Any, target: Any, generator: Any) -> torch.Tensor:
@@ -54,60 +47,81 @@ def _uniforms(name: str, probs: Any, generator: Any) -> torch.Tensor:
     return torch.rand(probs.shape[:-1], dtype=torch.float64, device=probs.device, generator=generator)
 
 
+class DrawCall(NamedTuple):
+    values: torch.Tensor  # logits if there is a temperature, and otherwise probabilities
+    top_k: Count = NO_TOP_K
+    top_p: Share = NO_TOP_P
+    min_p: Share = 0.0
+    filter_apply_order: str = "top_k_first"
+    seed: torch.Tensor | None = None
+    position: torch.Tensor | None = None
+    temperature: float | torch.Tensor | None = None
+    uniforms: torch.Tensor | None = None  # where there is no seed
+
+
+def _name_of_values(call: DrawCall) -> str:
+    return "probs" if call.temperature is None else "logits"
+
+
+class Draw(Operation[DrawCall]):
+    name, call_type = "draw_tokens", DrawCall
+
+    def argument_name(self, call: DrawCall, field: str) -> str:
+        return _name_of_values(call) if field == "values" else field
+
+    def check(self, call: Any) -> Any:
+        _check_probs(_name_of_values(call), call.values, ("batch", "vocabulary"))
+        if not isinstance(order := call.filter_apply_order, str) or order not in ("top_k_first", "joint"):
+            raise ValueError(f'filter_apply_order is {order!r}, but must be "top_k_first" or "joint"')
+        if call.position is not None and call.seed is None:
+            raise ValueError("position is given, but means something only together with seed")
+        return check_settings(call, _name_of_values(call))
+
+    def plan(self, problem: Any, builder: PlanBuilder) -> tuple[Spec] | None:
+        return (plan_draw(problem, builder),) if problem.values.shape[0] else None
+
+    def run(self, planned: Planned, call: DrawCall, tensors: Tensors) -> Results:
+        check_values_by_row(call)
+        return super().run(planned, call, tensors)
+
+    def in_pytorch(self, problem: Any, call: DrawCall, tensors: Tensors) -> Results:
+        return (draw_on_cpu(by_row(problem, call)),) if len(call.values) else self.fake(call)
+
+    def fake(self, call: DrawCall) -> Results:
+        return (call.values.new_empty(call.values.shape[0], dtype=torch.int32),)
+
+    def axes(self, call: DrawCall) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
+        return dict.fromkeys(call._fields, Axes(-1)) | {"values": Axes(-2)}, (Axes(-1),)
+
+
 class FilterCall(NamedTuple):
     probs: torch.Tensor
-    top_k: TopK
-    top_p: TopP
-    uniforms: torch.Tensor | None  # to draw with; without them the result is the renormalised probabilities
+    top_k: Count
+    top_p: Share
 
 
 class Filter(Operation[FilterCall]):
     name, call_type = "filter_probs", FilterCall
 
     def check(self, call: Any) -> Any:
-        probs, top_k, top_p, uniforms = call
-        _check_probs("probs", probs, ("batch", "vocabulary"))
-        if isinstance(top_k, Spec):
-            _check_per_row("top_k", top_k, probs, INTEGERS)
-        elif is_integer(top_k):
-            top_k = min(int(top_k), _MOST_TOKENS)
-            _check_values("", top_k, NO_TOP_P)
-        else:
-            raise TypeError(f"top_k must be an integer or a tensor, got {type_name(top_k)}")
-        if isinstance(top_p, Spec):
-            _check_per_row("top_p", top_p, probs, (*FLOATS, torch.float64))
-        else:
-            top_p = check_scale("top_p", top_p)
-            _check_values("", NO_TOP_K, top_p)
-        return FilterCall(probs, top_k, top_p, uniforms)
+        _check_probs("probs", call.probs, ("batch", "vocabulary"))
+        return check_settings(call, "probs")
 
     def plan(self, problem: Any, builder: PlanBuilder) -> tuple[Spec] | None:
-        probs, top_k, top_p, uniforms = problem
-        return (plan_filter(probs, top_k, top_p, uniforms, builder),) if probs.shape[0] else None
+        return (plan_filter(problem, builder),) if problem.probs.shape[0] else None
 
     def run(self, planned: Planned, call: FilterCall, tensors: Tensors) -> Results:
-        by_row = isinstance(call.top_k, torch.Tensor) or isinstance(call.top_p, torch.Tensor)
-        if by_row and reads_values(call.probs):
-            top_k, top_p = (x.expand(len(call.probs)).tolist() for x in _as_tensors(planned.problem, tensors))
-            for row, values in enumerate(zip(top_k, top_p, strict=True)):
-                _check_values(f"[{row}]", *values)
+        check_values_by_row(call)
         return super().run(planned, call, tensors)
 
     def in_pytorch(self, problem: Any, call: FilterCall, tensors: Tensors) -> Results:
-        top_k, top_p = _as_tensors(problem, tensors)
-        return (filter_on_cpu(call.probs, top_k, top_p, call.uniforms),) if len(call.probs) else self.fake(call)
+        return (filter_on_cpu(*by_row(problem, call)),) if len(call.probs) else self.fake(call)
 
     def fake(self, call: FilterCall) -> Results:
-        probs = call.probs
-        return (
-            probs.new_empty(probs.shape)
-            if call.uniforms is None
-            else probs.new_empty(probs.shape[0], dtype=torch.int32),
-        )
+        return (call.probs.new_empty(call.probs.shape),)
 
     def axes(self, call: FilterCall) -> tuple[dict[str, Axes], tuple[Axes, ...]]:
-        by_row = dict.fromkeys(("top_k", "top_p", "uniforms"), Axes(-1))
-        return {"probs": Axes(-2), **by_row}, (Axes(-2 if call.uniforms is None else -1),)
+        return {"probs": Axes(-2), "top_k": Axes(-1), "top_p": Axes(-1)}, (Axes(-2),)
 
 
 class ChainCall(NamedTuple):
@@ -148,39 +162,15 @@ class Chain(Operation[ChainCall]):
         return (call.target_probs.new_empty(call.target_probs.shape[:2], dtype=torch.int32),)
 
 
-FILTER, CHAIN = Filter(), Chain()
-
-
-def _as_tensors(problem: Any, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-    """Top-k and top-p, as the kernel reads them."""
-    top_k, top_p = (x.bind(tensors) if isinstance(x, Spec) else x for x in problem[1:3])
-    return torch.as_tensor(top_k, dtype=torch.int64, device="cpu"), torch.as_tensor(
-        top_p, dtype=torch.float32, device="cpu"
-    )
+DRAW, FILTER, CHAIN = Draw(), Filter(), Chain()
 
 
 def _check_probs(name: str, probs: Any, axes: tuple[str, ...]) -> None:
     check_tensor(name, probs)
     check_dtype(name, probs.dtype, FLOATS)
-    if probs.ndim != len(axes) or not 1 <= probs.shape[-1] <= _MOST_TOKENS or max(probs.shape) > _MOST_ROWS:
+    if probs.ndim != len(axes) or not 1 <= probs.shape[-1] <= MOST_TOKENS or max(probs.shape) > _MOST_ROWS:
         raise ValueError(
             f"{name} has shape {tuple(probs.shape)}, but must be ({', '.join(axes)}), "
-            f"with 1 to {_MOST_TOKENS} tokens and at most {_MOST_ROWS} rows"
+            f"with 1 to {MOST_TOKENS} tokens and at most {_MOST_ROWS} rows"
         )
     check_device(name, probs.device)
-
-
-def _check_per_row(name: str, setting: Spec, probs: Spec, dtypes: tuple[Any, ...]) -> None:
-    check_same_device(name, setting.device, probs.device, "probs")
-    check_dtype(name, setting.dtype, dtypes)
-    if setting.shape not in ((), (1,), probs.shape[:1]):
-        raise ValueError(
-            f"{name} has shape {tuple(setting.shape)}, but must be a scalar or (batch,) = ({probs.shape[0]},)"
-        )
-
-
-def _check_values(place: str, top_k: int, top_p: float) -> None:
-    if top_k < -1:
-        raise ValueError(f"top_k{place} is {top_k}, but must be positive, or 0 or -1 to keep all tokens")
-    if not 0 <= top_p <= 1:
-        raise ValueError(f"top_p{place} is {top_p}, but must be from 0 to 1")

@@ -1,5 +1,7 @@
 """Sampling for CPU tensors. It follows the kernels' rules, but sorts."""
 
+from typing import Any
+
 import torch
 
 _LIMITS = torch.finfo(torch.float32)
@@ -16,19 +18,49 @@ def _draw(weights: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
     return tokens.where((weights > 0) & (before <= uniforms[:, None] * through[:, -1:]), -1).amax(1).int()
 
 
-def filter_on_cpu(
-    probs: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, uniforms: torch.Tensor | None
-) -> torch.Tensor:
-    weights, (batch, vocabulary) = _weights(probs), probs.shape
-    counts, shares = top_k.expand(batch)[:, None], top_p.expand(batch)[:, None]
+def _kept(weights: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, joint: bool = False) -> torch.Tensor:
+    counts, shares, vocabulary = top_k[:, None], top_p[:, None], weights.shape[1]
     falling = weights.sort(descending=True).values
     least = falling.gather(1, counts.clamp(max=vocabulary).where(counts > 0, vocabulary) - 1)
-    through = falling.where(falling >= least, 0).cumsum(1)
+    through = (falling if joint else falling.where(falling >= least, 0)).cumsum(1)
     last = (through < shares * through[:, -1:]).sum(1, keepdim=True)
-    kept = weights.where(weights >= falling.gather(1, last).where(shares < 1, least), 0)
-    if uniforms is not None:
-        return _draw(kept, uniforms)
+    return weights.where(weights >= falling.gather(1, last).maximum(least).where(shares < 1, least), 0)
+
+
+def filter_on_cpu(probs: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+    """Here and below, a setting has a value for each row."""
+    kept = _kept(_weights(probs), top_k, top_p)
     return (kept / kept.sum(1, keepdim=True).clamp(min=_LIMITS.tiny)).to(probs.dtype).contiguous()
+
+
+def _weights_of_logits(logits: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
+    values = logits.float().nan_to_num(-torch.inf, _LIMITS.max, -torch.inf)
+    top, first = values.max(1, keepdim=True)
+    greedy = torch.zeros_like(values).scatter_(1, first, top.isfinite().float())
+    return _weights(((values - top) / temperature[:, None]).exp().where(temperature[:, None] > 0, greedy))
+
+
+def _seeded_uniform(seed: int, position: int) -> float:
+    """SplitMix64, as in csrc/cutlass_kernels/sampling/draw.cuh."""
+
+    def mixed(x: int) -> int:
+        x %= 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    step = 0x9E3779B97F4A7C15
+    return (mixed(mixed(mixed(seed + step) + position) + step) >> 11) / 2**53
+
+
+def draw_on_cpu(call: Any) -> torch.Tensor:
+    weights = _weights(call.values) if call.temperature is None else _weights_of_logits(call.values, call.temperature)
+    kept = _kept(weights, call.top_k, call.top_p, call.filter_apply_order == "joint")
+    kept = kept.where(weights >= (call.min_p * weights.amax(1).float())[:, None], 0)
+    if call.seed is None:
+        return _draw(kept, call.uniforms)
+    positions = [0] * len(kept) if call.position is None else call.position.tolist()
+    return _draw(kept, kept.new_tensor(list(map(_seeded_uniform, call.seed.tolist(), positions))))
 
 
 def chain_on_cpu(
