@@ -33,7 +33,7 @@ struct Mask {
 
   template <class Params>
   static CUTE_DEVICE Mask of(Sequence sequence, Params const& params) {
-    return {sequence, params.window_left, params.window_right};
+    return {sequence, params.window_left, Config::kCausalByRequest && sequence.is_causal ? 0 : params.window_right};
   }
 
   // For the backward pass: with queries and keys swapped, and so left and right, it tells which queries see a key.

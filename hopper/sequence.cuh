@@ -8,14 +8,22 @@ namespace fa3 {
 
 struct Sequence {
   int queries, keys;
-  int q_start, k_start;
+  int q_start;
+  union {
+    int k_start;
+    int is_causal;  // where each request says so itself. Those are paged, and have no start.
+  };
 
   template <class Traits, class Params>
   static CUTE_DEVICE Sequence of(Params const& params, int batch) {
     Span const q = span_of<Traits::kRagged>(params.q_lengths, batch);
     Span const k = Traits::kPaged ? Span{0, cached_tokens(params.k_lengths, batch)}
                                   : span_of<Traits::kRagged>(params.k_lengths, batch);
-    return {q.length, k.length, q.start, k.start};
+    Sequence sequence{q.length, k.length, q.start, k.start};
+    if constexpr (Traits::kPaged) {
+      if (Traits::kCausalByRequest) sequence.is_causal = static_cast<int const*>(params.causal_requests)[batch];
+    }
+    return sequence;
   }
 };
 

@@ -78,10 +78,13 @@ class Batch:
         self.table, self.lengths = table.int().to(device), torch.tensor(keys).int().to(device)
         self.offsets = offsets_of(self.queries, device)
 
-    def run(self, **options):
+    def run(self, out_dtype=None, **options):
         """The output, which was poisoned, and the LSE, both as those of a ragged batch."""
         q = self.q if self.ragged else self.q.unflatten(0, (len(self.keys), -1))
-        options |= {"cu_seqlens_q": self.offsets if self.ragged else None, "out": poisoned_like(q, self.v.shape[2])}
+        options |= {
+            "cu_seqlens_q": self.offsets if self.ragged else None,
+            "out": poisoned_like(q, self.v.shape[2], out_dtype),
+        }
         out, lse = fa3.forward_paged(
             q, self.k_cache, self.v_cache, self.table, self.lengths, return_lse=True, **options
         )

@@ -75,11 +75,14 @@ def ragged_reference(q, k, v, cu_seqlens_q, cu_seqlens_k, mask=None, bias=None, 
     out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=torch.float64)
     lse = out.new_full((q.shape[1], len(q)), -math.inf)
     spans = ([slice(*pair) for pair in itertools.pairwise(each.tolist())] for each in (cu_seqlens_q, cu_seqlens_k))
+    requests = features["causal"] if torch.is_tensor(features.get("causal")) else None
     for index, (rows, keys) in enumerate(zip(*spans, strict=True)):
         for name, tensor in (("mask", mask), ("bias", bias)):
             if tensor is not None:
                 planes = tensor[(None,) * (4 - tensor.ndim)]
                 features[name] = planes[index % len(planes), :, : rows.stop - rows.start, : keys.stop - keys.start]
+        if requests is not None:
+            features["causal"] = bool(requests[index])
         part, part_lse = reference(q[None, rows], k[None, keys], v[None, keys], first_batch=index, **features)
         out[rows], lse[:, rows] = part[0], part_lse[0]
     return out, lse
@@ -133,9 +136,9 @@ def full(value, length, device, dtype=BF16, dim=128):
     return torch.full((1, length, 1, dim), float(value), device=device).to(dtype)
 
 
-def poisoned_like(q, value_dim=None):
+def poisoned_like(q, value_dim=None, dtype=None):
     shape = (*q.shape[:-1], value_dim or q.shape[-1])
-    return torch.full(shape, math.nan, dtype=BF16 if q.dtype == FP8 else q.dtype, device=q.device)
+    return torch.full(shape, math.nan, dtype=dtype or (BF16 if q.itemsize == 1 else q.dtype), device=q.device)
 
 
 def error(got, want):

@@ -49,6 +49,28 @@ def test_writes_the_new_tokens_and_nothing_else(device, dtype, cache_dtype, layo
     assert lengths.tolist() == starts
 
 
+@pytest.mark.parametrize(("cache_dtype", "slot_dtype"), [(BF16, torch.int64), (FP8, torch.int32)], ids=str)
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_appending_by_slot(device, cache_dtype, slot_dtype, page_size):
+    caches, _ = make_cache(device, cache_dtype, 4, 16, page_size, layout="hnd")
+    new, want = draw((2, 50, 3, 16), device).bfloat16(), caches.float().flatten(1, 2)
+    slots = torch.randperm(64 * page_size)[:50].where(torch.rand(50) < 0.7, -1).to(device, slot_dtype)
+    descale = torch.tensor([[0.5, 2.0, 4.0]], device=device) if cache_dtype == FP8 else None
+    stored = new if descale is None else (new / descale[0, :, None]).to(FP8)
+    want[:, slots[slots >= 0].long()] = stored.float()[:, slots >= 0]
+    strided = slots.repeat_interleave(2)[::2]
+    fa3.append_kv(*new, *caches, slot_mapping=strided, k_descale=descale, v_descale=descale)
+    assert_same(caches.float().flatten(1, 2), want)
+
+
+@pytest.mark.gpu
+def test_slots_outside_the_cache_are_dropped():
+    caches, _ = make_cache("cuda", BF16, 1, 2, 4)
+    slots = torch.tensor([-2, 8, 2**32 + 1, -(2**63), 7], device="cuda")
+    fa3.append_kv(*torch.ones(2, 5, 3, 16, device="cuda").bfloat16(), *caches, slot_mapping=slots)
+    assert (caches.flatten(1, 2)[:, :7].isnan()).all() and (caches[:, 1, 3] == 1).all()
+
+
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_three_dense_appends_with_a_narrower_v(device, compiled):
     caches, table = make_cache(device, BF16, 2, 4, 4)
@@ -161,7 +183,14 @@ GOOD = {
 }
 IN_FP8 = {name: CACHES[0].to(FP8) for name in ("k_cache", "v_cache")}
 RAGGED = {"k": NEW[:, 0], "v": NEW[:, 0]}
+BY_SLOT = RAGGED | {"page_table": None, "cache_seqlens": None}
 REFUSED = [
+    (BY_SLOT, "page_table must be a torch.Tensor, got NoneType"),
+    (RAGGED | {"slot_mapping": torch.arange(2)}, "page_table is given, but slot_mapping"),
+    (BY_SLOT | {"slot_mapping": torch.arange(3)}, r"slot_mapping has shape \(3,\)"),
+    (BY_SLOT | {"slot_mapping": torch.zeros(2)}, "slot_mapping has dtype torch.float32"),
+    (BY_SLOT | {"slot_mapping": torch.tensor([0, 16])}, r"slot_mapping\[1\] is 16"),
+    (BY_SLOT | {"slot_mapping": torch.tensor([3, 3])}, "tokens 0 and 1 both write slot 3"),
     ({"k_cache": None}, "k_cache must be a torch.Tensor"),
     ({"k_cache": CACHES[0, 0]}, r"k_cache has shape \(4, 3, 16\), but must be \(pages"),
     ({"k_cache": CACHES[0].float()}, "k_cache has dtype torch.float32"),

@@ -26,7 +26,7 @@ from fa3._hooks.numbers import with_parameters
 from fa3._jit.compiler import compile_source
 from fa3._jit.program import make_program
 from fa3._jit.toolchain import nvrtc_version
-from fa3._operations.append import append_program
+from fa3._operations.append_kernel import append_program
 from fa3._operations.merge import merge_program
 from fa3._operations.pack_mask import pack_mask_program
 from fa3._operations.rotary import rotary_program

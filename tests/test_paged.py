@@ -50,6 +50,40 @@ def test_dtypes_and_descales(device, dtype, storage, data):
     batch.check(causal=True, **descales, q_descale=0.7 if dtype == FP8 else None)
 
 
+@pytest.mark.parametrize("dims", [(128, 128), (512, 512)], ids=str)
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(FP8, FP16), (E5M2, FP16), (E5M2, BF16)], ids=str)
+def test_fp8_queries_and_either_output(device, dims, dtype, out_dtype):
+    batch = Batch(device, *MIXED, dtype=dtype, storage=dtype, dims=dims, data="biased")
+    assert batch.check(causal=True, q_descale=0.7, out_dtype=out_dtype)[0].dtype == out_dtype
+
+
+def test_fp16_output_of_fp8_inputs_is_rounded_once(device):
+    """Also through the operator, and in dense calls. V's values, and so their mean, lie between two of BF16."""
+    q, k = torch.zeros(2, 1, 200, 2, 64, device=device).to(FP8)
+    v, descale = torch.ones_like(q, dtype=BF16).to(FP8), 1 + 2**-10
+    for forward in (fa3.forward, torch.compile(fa3.forward, fullgraph=True, backend="aot_eager")):
+        out = forward(q, k, v, v_descale=descale, out=torch.empty_like(q, dtype=FP16))
+        assert (out == descale).all()
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (512, 512)], ids=str)
+@pytest.mark.parametrize("queries", [3, [2, 300, 0, 4, 150, 1]], ids=["decode", "mixed"])
+@pytest.mark.parametrize("window_size", [(-1, -1), (200, 2), (70, 0)], ids=str)
+def test_causal_for_each_request(device, dims, queries, window_size):
+    batch, flags = Batch(device, queries, MIXED[1], dims=dims), torch.tensor([1, 0, 1, 0, -7, 0], device=device)
+    for causal in (flags.int(), flags == 0):
+        batch.check(causal=causal, window_size=window_size)
+
+
+@pytest.mark.parametrize(
+    ("causal", "kind", "message"),
+    [(torch.ones(6), TypeError, "causal has dtype"), (torch.ones(5).bool(), ValueError, r"causal has shape \(5,\)")],
+)
+def test_bad_causal_requests(causal, kind, message):
+    with pytest.raises(kind, match=message):
+        Batch("cpu", *MIXED).run(causal=causal)
+
+
 @both_kernels
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("storage", [FP8, E5M2], ids=str)

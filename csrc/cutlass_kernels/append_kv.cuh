@@ -43,22 +43,42 @@ CUTE_DEVICE void append_scaled(Side const& side, int heads, int batch, int token
   }
 }
 
+struct CachePlace {
+  int batch, token;
+  int page = -1, slot = 0;
+};
+
+template <class Params>
+CUTE_DEVICE CachePlace place_by_table(Params const& params) {
+  auto const [batch, token, span] = token_of_block(params.lengths);
+  int const present = static_cast<int const*>(params.cache_seqlens)[batch * params.seqlens_stride];
+  uint32_t const nth = token - span.start, position = present + nth, entry = position / params.page_size;
+  if (nth >= span.length || present < 0 || entry >= params.table_entries) return {};
+  int const page =
+      static_cast<int const*>(params.page_table)[batch * params.table_stride + entry * params.entry_stride];
+  return {batch, token, page, int(position % params.page_size)};
+}
+
+template <class Slot, class Params>
+CUTE_DEVICE CachePlace place_by_slot(Params const& params) {
+  uint64_t const slot = static_cast<Slot const*>(params.slots)[blockIdx.x * params.slots_stride];
+  if (slot >= uint64_t(params.pages) * params.page_size) return {};
+  return {0, int(blockIdx.x), int(slot / params.page_size), int(slot % params.page_size)};
+}
+
 // A token that has no valid place is dropped. Clamping it would overwrite another.
 template <class Config, class Params>
 CUTE_DEVICE void append_kv(Params const& params) {
   wait_for_previous_kernel();
-  auto const [batch, token, span] = token_of_block(params.lengths);
-  int const present = static_cast<int const*>(params.cache_seqlens)[batch * params.seqlens_stride];
-  uint32_t const nth = token - span.start, position = present + nth, entry = position / params.page_size;
-  if (nth >= span.length || present < 0 || entry >= params.table_entries) return;
-  int const page =
-      static_cast<int const*>(params.page_table)[batch * params.table_stride + entry * params.entry_stride];
-  if (page < 0 || page >= params.pages) return;
-  auto append = [&, batch = batch, token = token](auto const& side) {
+  CachePlace const at = params.slots == nullptr ? place_by_table(params)
+                        : params.slots_are_wide ? place_by_slot<int64_t>(params)
+                                                : place_by_slot<int32_t>(params);
+  if (at.page < 0 || at.page >= params.pages) return;
+  auto append = [&](auto const& side) {
     if constexpr (is_same_v<typename Config::Storage, ScaledRow>) {
-      append_scaled<Config>(side, params.heads, batch, token, page, position % params.page_size);
+      append_scaled<Config>(side, params.heads, at.batch, at.token, at.page, at.slot);
     } else {
-      append_token<Config>(side, params.heads, batch, token, page, position % params.page_size);
+      append_token<Config>(side, params.heads, at.batch, at.token, at.page, at.slot);
     }
   };
   append(params.k), append(params.v);

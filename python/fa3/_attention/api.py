@@ -158,7 +158,7 @@ def forward_paged(
     max_seqlen_q: int | None = None,
     num_splits: int = 0,
     batch_invariant: bool = False,
-    causal: bool = False,
+    causal: bool | torch.Tensor = False,
     softmax_scale: float | None = None,
     window_size: tuple[int, int] = NO_WINDOW,
     softcap: float = 0.0,
@@ -176,7 +176,7 @@ def forward_paged(
 
     Args:
         q: `(batch, seq_q, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`. In the cache's dtype; or for an
-            FP8 cache in BF16, FP16 or e4m3.
+            FP8 cache in BF16, FP16, e4m3 or e5m2.
         k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2. For
             MLA, `v_cache` is a view of the first channels of `k_cache`; or both are one cache of 656-byte rows.
         page_table: int32 `(batch, max_pages)`.
@@ -185,6 +185,7 @@ def forward_paged(
         max_seqlen_q: an optional bound on their number. A small one saves launching the prefill kernel.
         num_splits: the most parts that a request's keys are split into; 0 is as many as pay.
         batch_invariant: make each request's bits independent of the rest of the batch, by splitting it as if alone.
+        causal: a flag, or a bool or int32 `(batch,)` tensor with one for each request.
         fp8: lets prefill multiply e4m3 queries and an e4m3 cache in FP8, as `forward` does: faster, and less exact.
 
     The other arguments are `forward`'s, as far as it has them. `mask` and `score_mod` count keys from the request's
@@ -200,10 +201,12 @@ def forward_paged(
         >>> q = torch.randn(2, 1, 8, 64, device="cuda", dtype=torch.bfloat16)
         >>> out = fa3.forward_paged(q, k_cache, v_cache, page_table, lengths)
     """
+    causal, requests = (False, causal) if isinstance(causal, torch.Tensor) else (causal, None)
     return attend(_call(
         q, k_cache, v_cache, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod,
         q_descale, k_descale, v_descale, fp8, False, False, False, return_lse, out,
         "paged", cu_seqlens_q, None, max_seqlen_q, None, page_table, cache_seqlens, num_splits, batch_invariant,
+        requests,
     ))  # fmt: skip
 
 

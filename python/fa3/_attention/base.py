@@ -26,6 +26,8 @@ class AttentionOperation(Operation[Call]):
             return f"{field}_cache"
         if call.kind == "sparse" and field == "page_table":
             return "indices"
+        if field == "causal_requests":
+            return "causal"
         if field == "listed":
             return CAPTURED_NAME if call.mask_mod is None else f"{CAPTURED_NAME} or mask"
         return field
@@ -60,7 +62,7 @@ class AttentionOperation(Operation[Call]):
             "mask": Axes(-4, -3) if call.mask_cells is None else Axes(-5, -4),
             **dict.fromkeys(("mask_cells", "bias"), Axes(-4, -3)),
             "page_table": Axes(-2),
-            "cache_seqlens": Axes(-1),
+            **dict.fromkeys(("cache_seqlens", "causal_requests"), Axes(-1)),
         }
 
     def localized(self, call: Call, shard: dict[str, int]) -> Call:

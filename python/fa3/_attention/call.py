@@ -5,13 +5,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .._base.descales import Descale
+from .._base.dtypes import FP8_STORAGE
 
 NO_WINDOW = (-1, -1)
 BIAS = -1  # as `learned`
 
 
 class Call(NamedTuple):
-    """api.py passes the fields up to `batch_invariant` by position. Those up to `out` are `forward`'s arguments."""
+    """api.py passes the fields up to `causal_requests` by position. Those up to `out` are `forward`'s arguments."""
 
     q: torch.Tensor
     k: torch.Tensor  # or k_cache
@@ -44,6 +45,8 @@ class Call(NamedTuple):
     num_splits: int = 0
     batch_invariant: bool = False
 
+    causal_requests: torch.Tensor | None = None  # a paged call's `causal`, if that is a tensor
+    half_output: bool = False  # FP8 queries get an FP16 result, as they do with such an `out`
     bias: torch.Tensor | None = None
     dropout_p: float = 0.0
     dropout_seed: torch.Tensor | None = None  # drawn for each call that has dropout, and kept for its backward pass
@@ -71,6 +74,10 @@ class Call(NamedTuple):
     def recomputes_row_terms(self) -> bool:
         """Whether the backward pass works out the LSE and delta anew. An FP8 pass's LSE does not fit 16-bit scores."""
         return bool(self.precise_gradients or self.fp8)
+
+    def wants_half_output(self) -> bool:
+        is_half = self.half_output or getattr(self.out, "dtype", None) == torch.float16
+        return is_half and self.q.dtype in FP8_STORAGE
 
     def reads_cache(self) -> bool:
         return self.kind in ("paged", "sparse")

@@ -93,7 +93,7 @@ def _choose_decode(problem: Problem, most_queries: int, crew_warps: int, workers
     passed, tiles = decode_limits_passed(problem.longest_row), problem.sequences.count * inputs.kv_heads
     many = has_many_tiles(tiles / workers, not passed, crew_warps, bytes_of_a_key(*kinds[1:]))
     spread = Spread.FIXED_PARTS if invariant else Spread.MANY_TILES if many else Spread.FEW_TILES
-    variant = choose_decode_variant(*kinds, features, spread, crew_warps, inputs.v_in_k)
+    variant = choose_decode_variant(*kinds, features, spread, crew_warps, inputs.v_in_k, inputs.half_output)
     if invariant:
         return DecodeChoice(variant, min(most_parts, most_fixed_parts(inputs.kv_heads, inputs.keys)), 1, most_queries)
     # Large clusters leave some multiprocessors over.
@@ -144,5 +144,6 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     precision = (problem.weights.quantizes, problem.weights.fast_softmax)
     dims = inputs.head_dim, inputs.value_dim
     has_few_rows = _longest_queries(problem) * packing <= GROUP_ROWS and not sequences.batch_invariant
-    variant = choose_variant(inputs.dtype, *dims, features, *precision, small_blocks, storage, widened and has_few_rows)
+    memory = small_blocks, storage, widened and has_few_rows
+    variant = choose_variant(inputs.dtype, *dims, features, *precision, *memory, inputs.half_output)
     return ForwardChoice(variant, packing, parts, decode_queries, unpages)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._base.checks import check_device, check_dtype, check_rank, check_same_device, check_shape, check_tensor
-from .._base.dtypes import FP8_STORAGE
+from .._base.dtypes import FP8_STORAGE, STORAGE_NAMES, output_dtype
 from .._base.pages import channels_of, check_cache, check_cache_pair, check_integers
 from .._base.scaled_rows import CHANNELS, LATENT, has_scaled_rows
 from .._base.sizes import MAX_KEY_DIM, MAX_LENGTH, MAX_SMALL_DIM, MAX_VALUE_DIM
@@ -60,6 +60,7 @@ class Inputs(NamedTuple):
     head_dim: int
     value_dim: int
     v_in_k: bool = False
+    half_output: bool = False
 
     @property
     def group(self) -> int:
@@ -69,6 +70,10 @@ class Inputs(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         return self.q.dtype
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return output_dtype(self.dtype, self.half_output)
 
     @property
     def has_large_heads(self) -> bool:
@@ -88,7 +93,7 @@ def check_inputs(call: Call) -> Inputs:
     inputs = (_check_paged if call.reads_cache() else _check_unpaged)(call, layout)
     if inputs.transposed_v and inputs.has_large_heads:
         raise ValueError(f"v is transposed, which needs head dims of at most {MAX_SMALL_DIM}; pass it as it was")
-    return inputs._replace(v_in_k=True) if call.v_in_k else inputs
+    return inputs._replace(v_in_k=bool(call.v_in_k), half_output=call.wants_half_output())
 
 
 def _tokens_first(name: str, tensor: Any, layout: Layout) -> Spec:
@@ -123,7 +128,7 @@ def _check_paged(call: Any, layout: Layout) -> Inputs:
     else:
         check_cache(k_cache, v_cache, call.page_table, call.cache_seqlens)
     q, (batch, entries) = _tokens_first("q", call.q, layout), call.page_table.shape
-    check_dtype("q", q.dtype)
+    check_dtype("q", q.dtype, STORAGE_NAMES)
     check_shape("q", q.shape, layout.ragged)
     check_same_device("k_cache", k_cache.device, q.device)
     if has_scaled_rows(k_cache):

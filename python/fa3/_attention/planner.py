@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from .._base.dtypes import FP8, output_dtype
+from .._base.dtypes import FP8
 from .._base.plan import PlanBuilder
 from .._base.spec import Spec
 from .._operations.transpose import plan_transpose
@@ -24,7 +24,7 @@ def plan_attention(problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec |
     """Returns the output and the LSE."""
     inputs = problem.inputs
     shape, strides = inputs.layout.result(inputs.q, inputs.value_dim)
-    result = problem.out or builder.new(shape, output_dtype(inputs.dtype), strides)
+    result = problem.out or builder.new(shape, inputs.out_dtype, strides)
     lse = builder.new(problem.lse_shape, torch.float32) if problem.needs_lse else None
     out = builder.writable(inputs.layout.view(result))
     problem = problem.prepared(builder)

@@ -142,11 +142,11 @@ def check_differentiable(inputs: Inputs, learns: bool) -> None:
 
 def check_out(out: Operand, q: Operand, value_dim: int, differentiable: bool) -> None:
     check_tensor("out", out)
-    shape, dtype = (*q.shape[:-1], value_dim), output_dtype(q.dtype)
+    shape, dtypes = (*q.shape[:-1], value_dim), dict.fromkeys(output_dtype(q.dtype, half) for half in (False, True))
     if out.shape != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but must have q's with v's head dim, {shape}")
-    if out.dtype != dtype:
-        raise TypeError(f"out has dtype {out.dtype}, but must be {dtype} for {q.dtype} inputs")
+    if out.dtype not in dtypes:
+        raise TypeError(f"out has dtype {out.dtype}, but must be {' or '.join(map(str, dtypes))} for {q.dtype} inputs")
     check_same_device("out", out.device, q.device)
     if isinstance(out, Spec):  # a real one is written by copy_, which checks that
         check_writable("out", out.shape, out.strides)

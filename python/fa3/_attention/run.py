@@ -87,8 +87,12 @@ def _autocast(call: Call) -> Call:
     return call if q is call.q and k is call.k and v is call.v else changed(call, q=q, k=k, v=v)
 
 
+def _without_out(call: Call) -> Call:
+    return changed(call, out=None, half_output=call.wants_half_output())
+
+
 def _v_lies_in_k(call: Call) -> bool:
-    """Only the kernel for large heads gains from knowing."""
+    """Only the kernels for large heads gain from knowing."""
     k, v = call.k, call.v
     if is_intercepted() or not PLAIN_TYPES.issuperset((type(k), type(v))) or not k.is_cuda or k.ndim == 0:
         return False
@@ -118,7 +122,7 @@ class Forward(AttentionOperation):
         if plan and not overlaps_inputs(tensors, (problem.out.number,), plan.spans):
             torch.autograd.graph.increment_version(call.out)
             return plan.run(tensors)
-        out, *others = self.execute(changed(call, out=None), True) if plan else attend_in_pytorch(problem, tensors)
+        out, *others = self.execute(_without_out(call), True) if plan else attend_in_pytorch(problem, tensors)
         return call.out.copy_(out), *others
 
     def tidied(self, call: Call) -> Call:
@@ -134,7 +138,7 @@ class Forward(AttentionOperation):
         self.check_tensors(call)
         if not is_flag(call.return_lse):
             self.refuse(call, "return_lse")
-        out, *others = super().through_operator(changed(call, out=None, return_lse=True))
+        out, *others = super().through_operator(changed(_without_out(call), return_lse=True))
         if call.out is None:
             return out, *others
         check_out(call.out, call.q, out.shape[-1], out.requires_grad)
@@ -146,7 +150,7 @@ class Forward(AttentionOperation):
         *batch, queries, heads, _ = q.shape
         if len(batch) != (0 if call.is_ragged() else 1):
             raise ValueError("q has the wrong number of axes")
-        out = q.new_empty((*batch, queries, heads, value_dim), dtype=output_dtype(q.dtype))
+        out = q.new_empty((*batch, queries, heads, value_dim), dtype=output_dtype(q.dtype, call.half_output))
         return out, q.new_empty((*batch, heads, queries), dtype=torch.float32)
 
     def differentiable_fields(self, call: Call) -> Collection[str]:

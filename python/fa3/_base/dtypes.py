@@ -18,8 +18,9 @@ DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8: "fp8"}
 STORAGE_NAMES = DTYPE_NAMES | {torch.float8_e5m2: "e5m2"}
 
 
-def output_dtype(input_dtype: torch.dtype) -> torch.dtype:
-    return torch.bfloat16 if input_dtype == FP8 else input_dtype
+def output_dtype(input_dtype: torch.dtype, half: bool = False) -> torch.dtype:
+    """`half` is whether FP8 inputs are to give FP16."""
+    return (torch.float16 if half else torch.bfloat16) if input_dtype in FP8_STORAGE else input_dtype
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

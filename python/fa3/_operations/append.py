@@ -1,8 +1,7 @@
-"""Writes new keys and values into a paged cache. The kernel is csrc/cutlass_kernels/append_kv.cuh."""
+"""Writes new keys and values into a paged cache."""
 
-import ctypes
-import functools
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,23 +15,19 @@ from .._base.checks import (
     check_writable,
     reads_values,
 )
-from .._base.descales import Descale, Factors, check_descale, read_host_descales
-from .._base.dtypes import CPP_TYPES, FP8_STORAGE, SIXTEEN_BITS, as_bits
+from .._base.descales import Descale, check_descale, read_host_descales
+from .._base.dtypes import FP8_STORAGE, INTEGERS, SIXTEEN_BITS, as_bits
 from .._base.memory import overlaps_inputs, share_elements
 from .._base.offsets import check_offset_tensor, check_offset_values
 from .._base.operation import Operation, Planned
-from .._base.pages import channels_of, check_cache, find_slots
+from .._base.pages import channels_of, check_cache, check_cache_pair, find_slots
 from .._base.plan import PlanBuilder, Results
-from .._base.rows import Lengths, PerHead, Rows
 from .._base.scaled_rows import CHANNELS, LATENT, has_scaled_rows, pack_rows
 from .._base.sharding import Axes, is_sharded
 from .._base.signature import changed
-from .._base.spec import Spec, Tensors, address_of
+from .._base.spec import Spec, Tensors
 from .._base.torch_private import pin_storage_offset, share_storage
-from .._jit.kernel import Launch
-from .._jit.program import Program, make_program
-
-_VECTOR_CHANNELS = 8
+from .append_kernel import AppendProblem, NewTokens, plan_append
 
 
 def append_kv(
@@ -40,23 +35,26 @@ def append_kv(
     v: torch.Tensor,
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
-    page_table: torch.Tensor,
-    cache_seqlens: torch.Tensor,
+    page_table: torch.Tensor | None = None,
+    cache_seqlens: torch.Tensor | None = None,
     *,
     cu_seqlens: torch.Tensor | None = None,
+    slot_mapping: torch.Tensor | None = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
 ) -> None:
-    """Writes each request's new tokens after those that it has in the cache. `cache_seqlens` is left as it is.
+    """Writes each request's new tokens after those that it has in the cache, or into given slots.
 
     Args:
-        k, v: `(batch, new, kv_heads, dim)`, or `(tokens, kv_heads, dim)` with `cu_seqlens`. They have the cache's
-            dtype, or are BF16 or FP16 for an FP8 cache.
+        k, v: `(batch, new, kv_heads, dim)`, or `(tokens, kv_heads, dim)` with `cu_seqlens` or `slot_mapping`. They
+            have the cache's dtype, or are BF16 or FP16 for an FP8 cache.
         k_cache, v_cache: `(pages, page_size, kv_heads, dim)` with any strides, in BF16, FP16, e4m3 or e5m2. For
             MLA they may be one cache, as in `forward_paged`, whose first channels then get `v`.
         page_table: int32 `(batch, max_pages)`.
-        cache_seqlens: int32 `(batch,)`: how many tokens each request has already.
+        cache_seqlens: int32 `(batch,)`: how many tokens each request has already. It is left as it is.
         cu_seqlens: int32 `(batch + 1,)` offsets of the requests' new tokens.
+        slot_mapping: in place of those three, int32 or int64 `(tokens,)`: each token's `page * page_size + slot`, or
+            -1 for padding. The tokens then count as a batch of one.
         k_descale, v_descale: what 16-bit tokens are divided by before they are rounded to FP8: a float, or a float32
             tensor that is a scalar or `(batch, kv_heads)`.
 
@@ -71,7 +69,8 @@ def append_kv(
         >>> fa3.append_kv(k, v, k_cache, v_cache, page_table, lengths)
         >>> lengths += 20
     """
-    APPEND.execute(AppendCall(k_cache, v_cache, k, v, page_table, cache_seqlens, cu_seqlens, k_descale, v_descale))
+    places = page_table, cache_seqlens, cu_seqlens, slot_mapping
+    APPEND.execute(AppendCall(k_cache, v_cache, k, v, *places, k_descale, v_descale))
 
 
 class AppendCall(NamedTuple):
@@ -79,27 +78,12 @@ class AppendCall(NamedTuple):
     v_cache: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    page_table: torch.Tensor
-    cache_seqlens: torch.Tensor
+    page_table: torch.Tensor | None
+    cache_seqlens: torch.Tensor | None
     cu_seqlens: torch.Tensor | None = None
+    slot_mapping: torch.Tensor | None = None
     k_descale: Descale = None
     v_descale: Descale = None
-
-
-class NewTokens(NamedTuple):
-    """K or V, as a batch of one if it is ragged, and the cache that it goes to."""
-
-    source: Spec
-    cache: Spec
-    descale: Factors
-
-
-class AppendProblem(NamedTuple):
-    k: NewTokens
-    v: NewTokens
-    page_table: Spec
-    cache_seqlens: Spec
-    offsets: Spec | None
 
 
 class Append(Operation[AppendCall]):
@@ -107,9 +91,13 @@ class Append(Operation[AppendCall]):
     written: ClassVar[tuple[str, ...]] = ("k_cache", "v_cache")
 
     def check(self, call: Any) -> AppendProblem:
-        check_cache(call.k_cache, call.v_cache, call.page_table, call.cache_seqlens)
+        if call.slot_mapping is None:
+            check_cache(call.k_cache, call.v_cache, call.page_table, call.cache_seqlens)
+            batch, ragged = call.page_table.shape[0], call.cu_seqlens is not None
+        else:
+            check_cache_pair(call.k_cache, call.v_cache)
+            batch, ragged = 1, True
         check_device("k_cache", call.k_cache.device)
-        batch, ragged = call.page_table.shape[0], call.cu_seqlens is not None
         k = _check_new("k", call.k, call.k_cache, call.k_descale, batch, ragged)
         v = _check_new("v", call.v, call.v_cache, call.v_descale, batch, ragged)
         if (v.source.shape[1], v.source.dtype) != (k.source.shape[1], k.source.dtype):
@@ -117,42 +105,33 @@ class Append(Operation[AppendCall]):
                 f"v has {v.source.shape[1]} tokens of {v.source.dtype}, "
                 f"but must have k's {k.source.shape[1]} of {k.source.dtype}"
             )
+        if call.slot_mapping is not None:
+            return AppendProblem(k, v, slots=_check_slot_mapping(call))
         if ragged:
             check_offset_tensor("cu_seqlens", call.cu_seqlens, call.k, "k", batch)
         return AppendProblem(k, v, call.page_table, call.cache_seqlens, call.cu_seqlens)
 
     def plan(self, problem: AppendProblem, builder: PlanBuilder) -> tuple[()] | None:
-        k, v, table, lengths, offsets = problem
-        batch, tokens, heads, _ = k.source.shape
-        if table.shape[0] == 0 or k.source.numel() == 0:
+        if problem.k.source.numel() == 0 or (problem.page_table and problem.page_table.shape[0] == 0):
             return None
-        params = AppendParams(k=Side.of(k), v=Side.of(v), heads=heads)
-        for name in {"k_cache", "v_cache"} - set(self.written):
-            getattr(params, name[0]).channels = 0
-        params.lengths = Lengths(address_of(offsets and builder.contiguous(offsets)), tokens, table.shape[0])
-        params.page_table, params.table_entries = table.address, table.shape[1]
-        params.table_stride, params.entry_stride = table.strides
-        params.cache_seqlens, params.seqlens_stride = lengths.address, lengths.strides[0]
-        params.pages, params.page_size = k.cache.shape[:2]
-        in_vectors = all(map(_splits_into_vectors, (k.source, k.cache, v.source, v.cache)))
-        kind = (torch.uint8, False) if has_scaled_rows(k.cache) else (k.cache.dtype, in_vectors)
-        builder.launch(params, Launch(append_program(k.source.dtype, *kind), batch * tokens))
+        plan_append(problem, self.written, builder)
         return ()
 
     def run(self, planned: Planned, call: AppendCall, tensors: Tensors) -> Results:
         problem, plan, _ = planned
         _check_caches_apart(problem, call)
-        slots = _find_slots(problem, call) if reads_values(call.k_cache) else None
+        find = _follow_table if call.slot_mapping is None else _follow_mapping
+        places = find(problem, call) if reads_values(call.k_cache) else None
         torch.autograd.graph.increment_version([getattr(call, name) for name in self.written])
         if plan and overlaps_inputs(tensors[:4], (0, 1), plan.spans):  # the tokens come out of the cache itself
             return self.execute(changed(call, k=call.k.clone(), v=call.v.clone()), True)
         if plan:
             return plan.run(tensors)
-        if slots and call.k.numel():
-            places = tuple(torch.tensor(slots[0], dtype=torch.long, device="cpu").view(-1, 2).T)
-            rows = {name: _converted(getattr(problem, name[0]), tensors, *slots[1:]) for name in self.written}
+        if places and call.k.numel():
+            slots = tuple(torch.tensor(places.slots, dtype=torch.long, device="cpu").view(-1, 2).T)
+            rows = {name: _converted(getattr(problem, name[0]), tensors, places) for name in self.written}
             for name, new in rows.items():
-                as_bits(getattr(call, name).detach())[..., : new.shape[-1]][places] = new
+                as_bits(getattr(call, name).detach())[..., : new.shape[-1]][slots] = new
         return ()
 
     def through_operator(self, call: AppendCall) -> Results:
@@ -230,6 +209,19 @@ def _check_new(name: str, source: Any, cache: Spec, descale: Any, batch: int, ra
     return NewTokens(source.with_axes(4), cache, factors)
 
 
+def _check_slot_mapping(call: Any) -> Spec:
+    for name in ("page_table", "cache_seqlens", "cu_seqlens"):
+        if getattr(call, name) is not None:
+            raise ValueError(f"{name} is given, but slot_mapping already says where each token goes")
+    slots = call.slot_mapping
+    check_tensor("slot_mapping", slots)
+    check_same_device("slot_mapping", slots.device, call.k_cache.device, "k_cache")
+    check_dtype("slot_mapping", slots.dtype, INTEGERS)
+    if slots.shape != call.k.shape[:1]:
+        raise ValueError(f"slot_mapping has shape {tuple(slots.shape)}, but must be (tokens,) = ({call.k.shape[0]},)")
+    return slots
+
+
 def _check_caches_apart(problem: AppendProblem, call: AppendCall) -> None:
     """They may share memory only where V is the first channels of K, so that both write the same values."""
     k, v, distance = problem.k, problem.v, call.v_cache.data_ptr() - call.k_cache.data_ptr()
@@ -243,14 +235,31 @@ def _check_caches_apart(problem: AppendProblem, call: AppendCall) -> None:
         )
 
 
-def _find_slots(problem: AppendProblem, call: AppendCall) -> tuple[list[tuple[int, int]], int, list[int]]:
-    """Reads and checks the values. Returns each token's page and slot, the first token, and each request's count."""
+class Places(NamedTuple):
+    """What the host reads from the values, which it checks too."""
+
+    tokens: Sequence[int]  # that are written
+    slots: list[tuple[int, int]]  # a page and a place in it, for each of those
+    counts: list[int]  # of each request
+
+
+def _follow_mapping(problem: AppendProblem, call: Any) -> Places:
+    (pages, page_size), writers = call.k_cache.shape[:2], dict[int, int]()
+    for token, slot in enumerate(call.slot_mapping.tolist()):
+        if not -1 <= slot < pages * page_size:
+            raise ValueError(f"slot_mapping[{token}] is {slot}, but must be -1 or from 0 to {pages * page_size - 1}")
+        if slot >= 0 and writers.setdefault(slot, token) != token:
+            raise ValueError(f"tokens {writers[slot]} and {token} both write slot {slot} by slot_mapping")
+    return Places(list(writers.values()), [divmod(slot, page_size) for slot in writers], [len(writers)])
+
+
+def _follow_table(problem: AppendProblem, call: Any) -> Places:
     (batch, tokens), requests = problem.k.source.shape[:2], range(len(call.page_table) + 1)
     offsets = [index * tokens for index in requests] if call.cu_seqlens is None else call.cu_seqlens.tolist()
     counts = check_offset_values("cu_seqlens", offsets, "k", batch * tokens)
     slots = find_slots(call.k_cache, call.page_table, call.cache_seqlens.tolist(), counts)
     _check_distinct(slots, counts)
-    return slots, offsets[0], counts
+    return Places(range(offsets[0], offsets[-1]), slots, counts)
 
 
 def _check_distinct(slots: list[tuple[int, int]], counts: list[int]) -> None:
@@ -264,63 +273,14 @@ def _check_distinct(slots: list[tuple[int, int]], counts: list[int]) -> None:
         writers[page, slot] = request
 
 
-def _converted(new: NewTokens, tensors: Tensors, first_token: int, counts: list[int]) -> torch.Tensor:
+def _converted(new: NewTokens, tensors: Tensors, places: Places) -> torch.Tensor:
     """For the CPU: a copy of the tokens, as the bits that the cache gets."""
-    rows, dtype = new.source.bind(tensors).flatten(0, 1)[first_token : first_token + sum(counts)], new.cache.dtype
+    source, dtype, counts = new.source.bind(tensors).flatten(0, 1), new.cache.dtype, places.counts
+    rows = as_bits(source)[list(places.tokens)].view(source.dtype)
     if has_scaled_rows(new.cache):
         return pack_rows(rows)
     if rows.dtype != dtype:
         by_request = new.descale.by_head(tensors, len(counts), rows.shape[1])
         by_token = by_request.repeat_interleave(torch.tensor(counts, dtype=torch.long, device="cpu"), dim=0)
         rows = (rows.float() / by_token[..., None]).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
-    return as_bits(rows).clone()
-
-
-class Side(ctypes.Structure):
-    """The steps are the bytes between channels."""
-
-    _fields_ = (
-        *((name, Rows) for name in ("source", "cache")),
-        *((name, ctypes.c_int64) for name in ("source_step", "cache_step")),
-        ("descale", PerHead),
-        ("host_descale", ctypes.c_float),
-        ("channels", ctypes.c_int32),
-    )
-
-    @classmethod
-    def of(cls, new: NewTokens) -> "Side":
-        steps = (spec.strides[3] * spec.itemsize for spec in (new.source, new.cache))
-        rows = Rows.of(new.source), Rows.of(new.cache)
-        return cls(*rows, *steps, PerHead.of(new.descale.tensor), new.descale.known, new.source.shape[3])
-
-
-class AppendParams(ctypes.Structure):
-    _fields_ = (
-        *((name, Side) for name in ("k", "v")),
-        ("lengths", Lengths),
-        *((name, ctypes.c_void_p) for name in ("page_table", "cache_seqlens")),
-        *((name, ctypes.c_int64) for name in ("table_stride", "entry_stride", "seqlens_stride")),
-        *((name, ctypes.c_int32) for name in ("table_entries", "pages", "page_size", "heads")),
-    )
-
-
-@functools.cache
-def append_program(dtype: torch.dtype, cache_dtype: torch.dtype, in_vectors: bool) -> Program:
-    return make_program(
-        f"the{' strided' * (not in_vectors)} append of {dtype} to a {cache_dtype} cache",
-        "csrc/cutlass_kernels/append_kv.cuh",
-        "append_kv",
-        AppendParams,
-        {
-            "element": CPP_TYPES[dtype],
-            "storage": "ScaledRow" if cache_dtype == torch.uint8 else CPP_TYPES[cache_dtype],
-            "channels": _VECTOR_CHANNELS if in_vectors else 1,
-        },
-        threads=128,
-    )
-
-
-def _splits_into_vectors(spec: Spec) -> bool:
-    *strides, step = spec.strides
-    counts = (*strides, spec.shape[3], spec.misalignment // spec.itemsize)
-    return step == 1 and all(count % _VECTOR_CHANNELS == 0 for count in counts)
+    return as_bits(rows)

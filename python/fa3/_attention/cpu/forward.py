@@ -3,7 +3,6 @@
 import einops
 import torch
 
-from ..._base.dtypes import output_dtype
 from ..._base.scaled_rows import LATENT, unpack_rows
 from ..._base.spec import Tensors
 from ..._operations.transpose import restore_v
@@ -79,7 +78,7 @@ def _fill_with_sinks(problem: Problem, tensors: Tensors, lse: torch.Tensor) -> N
 def attend_in_pytorch(problem: Problem, tensors: Tensors) -> Tensors:
     """The output, the LSE and any maxima, in new tensors. An empty problem may be on any device."""
     inputs, q, layout = problem.inputs, tensors[0], problem.inputs.layout
-    out = q.new_empty_strided(*layout.result(inputs.q, inputs.value_dim), dtype=output_dtype(q.dtype)).zero_()
+    out = q.new_empty_strided(*layout.result(inputs.q, inputs.value_dim), dtype=inputs.out_dtype).zero_()
     lse = q.new_full(problem.lse_shape, -torch.inf, dtype=torch.float32)
     by_row = [lse, lse.clone()] if problem.weights.tracks_maxima else [lse]
     batched = [each[None] if layout.ragged else each for each in by_row]

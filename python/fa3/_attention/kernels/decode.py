@@ -112,6 +112,7 @@ class DecodeVariant:
     tiling: DecodeTiling
     invariant: bool  # a tile's parts do not depend on the batch
     shares_v: bool = False  # V is the first channels of K
+    half_output: bool = False
 
     @property
     def title(self) -> str:
@@ -130,7 +131,7 @@ class DecodeVariant:
     @functools.cached_property
     def program(self) -> Program:
         features = self.features
-        types = {"query": self.dtype, "storage": self.storage, "output": output_dtype(self.dtype)}
+        types = {"query": self.dtype, "storage": self.storage, "output": output_dtype(self.dtype, self.half_output)}
         return make_program(
             self.title,
             "hopper/decode/kernel.cuh",
@@ -166,6 +167,7 @@ def choose_decode_variant(
     spread: Spread = Spread.FEW_TILES,
     crew_warps: int = 1,
     shares_v: bool = False,
+    half_output: bool = False,
 ) -> DecodeVariant:
     is_sliced = max(head_dim, value_dim) > MAX_SMALL_DIM
     step = 16 * _SLICES if is_sliced else 32 // storage.itemsize
@@ -175,7 +177,8 @@ def choose_decode_variant(
         tiling = _choose_sliced_tiling(key_bytes, storage.itemsize, crew_warps)
     else:
         tiling = _choose_tiling(key_bytes, crew_warps, spread)
-    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling, spread == Spread.FIXED_PARTS, shares_v)
+    invariant = spread == Spread.FIXED_PARTS
+    return DecodeVariant(dtype, storage, head_dim, value_dim, features, tiling, invariant, shares_v, half_output)
 
 
 def most_fixed_parts(kv_heads: int, keys: int) -> int:

@@ -86,10 +86,11 @@ def choose_variant(
     short_rows: bool = False,
     storage: torch.dtype | None = None,
     deep_ring: bool = False,
+    half_output: bool = False,
 ) -> ForwardVariant:
     """`storage` is the dtype of a paged cache. Unless V is transposed, FP8 is widened to the queries' type or FP16."""
-    out_dtype = output_dtype(input_dtype)
-    if features.paged and input_dtype == FP8 and not features.transposes_v:
+    out_dtype = output_dtype(input_dtype, half_output)
+    if features.paged and input_dtype.itemsize == 1 and not features.transposes_v:
         input_dtype = torch.float16
     dtype = FP8 if fp8 else input_dtype
     quantized, step = dtype != input_dtype, 32 // dtype.itemsize

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._base.dtypes import CPP_TYPES, FP8, STORAGE_NAMES, output_dtype
+from ..._base.dtypes import CPP_TYPES, FP8, STORAGE_NAMES
 from ..._base.plan import PlanBuilder
 from ..._base.rows import GROUP_ROWS, Rows, count_tiles
 from ..._base.sizes import ceil_div, round_up
@@ -25,6 +25,8 @@ from .tile_queue import plan_queue
 from .tiles import SHARED_LIMIT, has_small_pages
 
 PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
+# Under MLA: after how many of a block's panels the back gets the weights of the block before; and over FP8, how many
+# panels of the next block it widens before it multiplies.
 HAND_OVER, AHEAD = 4, 4
 
 
@@ -86,7 +88,7 @@ _variant = functools.lru_cache(maxsize=512)(PanelVariant)
 def _choose_variant(problem: Problem, split: bool) -> PanelVariant:
     """FP8 is multiplied in 16 bits. The kernel widens a cache, and other inputs are copied."""
     inputs, sequences = problem.inputs, problem.sequences
-    dtype = torch.float16 if inputs.dtype == FP8 else inputs.dtype
+    dtype = torch.float16 if inputs.dtype.itemsize == 1 else inputs.dtype
     storage = FP8 if inputs.scaled_rows else inputs.k.dtype if sequences.reads_cache else dtype
     lacks_boxes = has_small_pages(inputs.k.shape[1], inputs.keys) or storage != dtype
     gathered = sequences.sparse or (sequences.paged and lacks_boxes)
@@ -95,7 +97,7 @@ def _choose_variant(problem: Problem, split: bool) -> PanelVariant:
     )
     dims = round_up(inputs.head_dim, PANEL), round_up(inputs.value_dim, 2 * PANEL)
     layout = inputs.v_in_k and dims[1] <= dims[0], inputs.scaled_rows, sequences.sparse
-    return _variant(dtype, storage, output_dtype(inputs.dtype), *dims, features, *layout)
+    return _variant(dtype, storage, inputs.out_dtype, *dims, features, *layout)
 
 
 class PanelChoice(NamedTuple):

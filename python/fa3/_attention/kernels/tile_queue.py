@@ -12,6 +12,7 @@ from .params import forward_params
 from .split import FIXED_PART_COST, SHORTEST_FIXED_PART, SPLIT_COST, TILE_COST
 
 _CLEARING_BLOCKS = 63  # for the tokens of a ragged batch that are in no sequence
+_ESTIMATES = {"causal_by_request": False}  # such requests are costed as if none were causal
 _ENTRY_BYTES = 16  # of the queue's counters, and of each sequence in it
 
 
@@ -21,7 +22,9 @@ def queue_program(ragged: bool, paged: bool, invariant: bool, tile_rows: int = T
     costs |= {"fixed_part_cost": FIXED_PART_COST, "shortest_fixed_part": SHORTEST_FIXED_PART}
     options = {"ragged": ragged, "paged": paged, "invariant": invariant}
     title = f"the{''.join(f' {name}' for name, value in options.items() if value)} tile planner"
-    return make_program(title, "hopper/schedule/plan.cuh", "plan", forward_params(), options | costs, threads=256)
+    return make_program(
+        title, "hopper/schedule/plan.cuh", "plan", forward_params(), options | costs | _ESTIMATES, threads=256
+    )
 
 
 def plan_queue(params: Any, builder: PlanBuilder, sequences: Sequences, tile_rows: int = TILE_ROWS) -> Launch:

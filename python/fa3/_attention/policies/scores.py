@@ -11,7 +11,7 @@ import torch
 
 from ..._base.checks import check_scale
 from ..._base.descales import Factors, check_descale, known_factor
-from ..._base.dtypes import FP8
+from ..._base.dtypes import FP8, FP8_STORAGE
 from ..._base.plan import PlanBuilder
 from ..._base.rows import PerHead
 from ..._base.spec import Spec, Tensors
@@ -111,7 +111,7 @@ def known_scale(call: Any, head_dim: int) -> float:
 
 
 def check_scores(call: Any, inputs: Inputs, sequences: Sequences) -> Scores:
-    if call.q_descale is not None and inputs.dtype != FP8:
+    if call.q_descale is not None and inputs.dtype not in FP8_STORAGE:
         raise ValueError(f"q_descale is only for {FP8} inputs, but q is {inputs.dtype}")
     q = check_descale("q_descale", call.q_descale, inputs.k, sequences.count)
     k = check_descale("k_descale", call.k_descale, inputs.k, sequences.count)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._base.checks import check_flag, check_same_device, is_integer
+from ..._base.checks import check_dtype, check_flag, check_same_device, is_integer
 from ..._base.plan import PlanBuilder
 from ..._base.sizes import MAX_LENGTH
-from ..._base.spec import Spec
+from ..._base.spec import Spec, address_of
 from ..._hooks.bound import BoundHook
 from ..._hooks.cpp import Hook
 from ..._hooks.masks import PREFIX, bind_mask, reads, write_mask
@@ -20,7 +20,11 @@ from ..cpu.blocks import Block, blocks, indices
 from ..inputs import Inputs
 from .sequences import Sequences, check_lengths_covered
 
-FIELDS = (("mask", MaskBits), ("window_left", ctypes.c_int32), ("window_right", ctypes.c_int32))
+FIELDS = (
+    ("mask", MaskBits),
+    *((name, ctypes.c_int32) for name in ("window_left", "window_right")),
+    ("causal_requests", ctypes.c_void_p),
+)
 RUN_TIME = ("causal", "windowed")  # switches that the decode and backward kernels lack: they always read the window
 _UNBOUNDED = MAX_LENGTH
 
@@ -29,6 +33,7 @@ _UNBOUNDED = MAX_LENGTH
 class VisibilitySwitches:
     causal: bool = False
     windowed: bool = False  # which covers causal
+    causal_by_request: bool = False
     masked: bool = False
     mask_mod: Hook | None = None
 
@@ -40,6 +45,7 @@ class Visibility(NamedTuple):
     mask_extent: tuple[int, ...] = (1, 1)  # the queries and the keys that it covers; 1 is all
     function: BoundHook | None = None  # in place of `mask`
     cells_shape: tuple[int, ...] = ()  # of the function's summary, if that is still to be made
+    causal_requests: Spec | None = None  # those whose window ends at their own key
 
     @property
     def masked(self) -> bool:
@@ -51,7 +57,8 @@ class Visibility(NamedTuple):
 
     @property
     def windowed(self) -> bool:
-        return self.window[0] != _UNBOUNDED or self.window[1] not in (0, _UNBOUNDED)
+        is_bounded = self.window[0] != _UNBOUNDED or self.window[1] not in (0, _UNBOUNDED)
+        return is_bounded or self.causal_requests is not None
 
     @property
     def differs_by_head(self) -> bool:
@@ -73,9 +80,18 @@ class Visibility(NamedTuple):
 
     def switches(self) -> dict[str, Any]:
         mask_mod = self.function and write_mask(self.function)
-        return {"causal": self.causal, "windowed": self.windowed, "masked": self.masked, "mask_mod": mask_mod}
+        by_position = {
+            "causal": self.causal,
+            "windowed": self.windowed,
+            "causal_by_request": bool(self.causal_requests),
+        }
+        return by_position | {"masked": self.masked, "mask_mod": mask_mod}
 
     def prepared(self, builder: PlanBuilder) -> "Visibility":
+        requests = self.causal_requests and builder.contiguous(self.causal_requests, torch.int32)
+        return self._replace(causal_requests=requests)._with_packed_mask(builder)
+
+    def _with_packed_mask(self, builder: PlanBuilder) -> "Visibility":
         if self.function:
             function, given = self.function.prepared(), self.mask_cells and builder.contiguous(self.mask_cells)
             cells = given or plan_summary(function, self.cells_shape, builder, builder.scratch)
@@ -90,6 +106,7 @@ class Visibility(NamedTuple):
 
     def fill(self, params: Any) -> None:
         params.window_left, params.window_right = self.window
+        params.causal_requests = address_of(self.causal_requests)
         if self.mask_cells:
             params.mask = MaskBits.of(self.mask, self.mask_cells)
         if self.function:
@@ -107,6 +124,8 @@ class Visibility(NamedTuple):
         """
         heads, queries, keys = sizes
         (left, right), diagonal = self.window, indices(rows, 2) + keys - queries
+        if self.causal_requests and self.causal_requests.bind(tensors)[batches.start]:
+            right = 0
         for part in blocks(max(int(diagonal[0]) - left, 0), min(int(diagonal[-1]) + right + 1, keys)):
             distance, block = indices(part, 3) - diagonal, Block(batches, rows, part)
             visible = (distance >= -left) & (distance <= right)
@@ -139,6 +158,17 @@ def simplest_window(window_size: tuple[int, int], causal: bool, queries: int, ke
 
 
 def check_visibility(call: Any, inputs: Inputs, sequences: Sequences) -> Visibility:
+    visibility, requests = _check_for_all(call, inputs, sequences), call.causal_requests
+    if requests is None:
+        return visibility
+    check_same_device("causal", requests.device, inputs.q.device)
+    check_dtype("causal", requests.dtype, (torch.bool, torch.int32))
+    if requests.shape != (sequences.count,):
+        raise ValueError(f"causal has shape {tuple(requests.shape)}, but must be (batch,) = ({sequences.count},)")
+    return visibility if visibility.window[1] == 0 else visibility._replace(causal_requests=requests)
+
+
+def _check_for_all(call: Any, inputs: Inputs, sequences: Sequences) -> Visibility:
     causal = check_flag("causal", call.causal)
     check_window_type(call.window_size)
     if min(call.window_size) < -1:
