@@ -175,6 +175,18 @@ struct Softmax {
   }
 };
 
+// Sinks are float32, or BF16 as models hold them: a copy would cost a decoding step a launch in each layer.
+template <class Params>
+CUTE_DEVICE void const* sink_address(Params const& params, int head) {
+  return static_cast<char const*>(params.sinks) + head * params.sink_bytes;
+}
+
+template <class Params>
+CUTE_DEVICE float sink_of(Params const& params, int head) {
+  void const* const at = sink_address(params, head);
+  return params.sink_bytes == 2 ? float(*static_cast<bfloat16_t const*>(at)) : *static_cast<float const*>(at);
+}
+
 // Adds a logit that has no value to a row's LSE. Returns the share of the denominator that is left to the keys.
 CUTE_DEVICE float add_sink(float& lse, float sink) {
   bool const empty = lse == minus_infinity();

@@ -136,7 +136,7 @@ def random_batch(seed, device):
         "causal": True,
         "window_size": (pick.choice([-1, 40, 500]), pick.choice([-1, 0, 100])),
         "softcap": pick.choice([1.0, 30.0]),
-        "sinks": torch.randn(heads).to(device),
+        "sinks": torch.randn(heads).to(device, BF16),
         "mask": (torch.rand(*mask_shape, max(keys)) < (torch.arange(max(keys)) // 200 + 1) % 3 / 2).to(device),
         "score_mod": lambda score, batch, head, q_index, kv_index: score + bias[head, kv_index] + (q_index + batch) % 3,
         "num_splits": pick.choice([1, 3]),

@@ -146,7 +146,7 @@ class RowTerms {
   CUTE_DEVICE void store(RowPlace row, RowWeight weight, float delta) const {
     if (row.token >= mask.sequence.queries || threadIdx.x % 4 != 0) return;
     float lse = weight.log_sum_exp(), scale = normalizer(weight.total);
-    if (params.sinks != nullptr) scale *= add_sink(lse, static_cast<float const*>(params.sinks)[row.head]);
+    if (params.sinks != nullptr) scale *= add_sink(lse, sink_of(params, row.head));
     float& stored = stored_lse(params, Config::kRagged, batch, mask.sequence.q_start, row);
     stored = lse;
     static_cast<float*>(params.exact_delta)[&stored - static_cast<float*>(params.lse)] = delta * scale;

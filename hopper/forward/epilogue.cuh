@@ -36,7 +36,7 @@ struct Epilogue {
       share[r] = total[r] != 0.f;
       if constexpr (Traits::kSinks) {
         lse[r] = keys_lse(tile, softmax, r, total[r]);
-        share[r] = add_sink(lse[r], sinks()[place(tile, fragment_row(r)).head]);
+        share[r] = add_sink(lse[r], sink_of(params, place(tile, fragment_row(r)).head));
         scale[r] *= share[r];
       }
     }
@@ -54,10 +54,10 @@ struct Epilogue {
 
   // Called a step ahead of store(), which would otherwise wait for V's means, the sinks or the parts before.
   CUTE_DEVICE void prefetch(WorkTile const& tile) const {
-    auto fetch = [](float const* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
+    auto fetch = [](void const* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
     if (Traits::kQuantized)
       fetch(for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kValueDim);
-    if (Traits::kSinks) fetch(sinks() + tile.head);
+    if (Traits::kSinks) fetch(sink_address(params, tile.head));
     if constexpr (Traits::kInvariant) {
       if (!tile.split.is_folded() || tile.split.part == 0 || seat.row() >= rows_in<Traits>(tile, params)) return;
       CUTE_UNROLL
@@ -175,8 +175,6 @@ struct Epilogue {
       stored_lse(tile, row) = lse(r);
     }
   }
-
-  CUTE_DEVICE float const* sinks() const { return static_cast<float const*>(params.sinks); }
 
   CUTE_DEVICE float& stored_lse(WorkTile const& tile, RowPlace row) const {
     return fa3::stored_lse(params, Traits::kRagged, tile.batch, tile.sequence.q_start, row);

@@ -61,7 +61,7 @@ struct ShortForward {
       if (params.sinks == nullptr && params.lse == nullptr) continue;
       RowPlace const row = attention.row(r);
       float lse = attention.softmax.log_sum_exp(r, total);
-      if (params.sinks != nullptr) scale[r] *= add_sink(lse, static_cast<float const*>(params.sinks)[row.head]);
+      if (params.sinks != nullptr) scale[r] *= add_sink(lse, sink_of(params, row.head));
       if (params.lse != nullptr && lane_index() % 4 == 0 && row.token < tile.sequence.queries) {
         stored_lse(params, Traits::kRagged, tile.batch, tile.sequence.q_start, row) = lse;
       }

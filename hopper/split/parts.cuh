@@ -69,7 +69,7 @@ struct RowFinish {
   template <class Params>
   CUTE_DEVICE RowFinish(Params const& params, RowWeight weight, int head)
       : lse(weight.log_sum_exp()), scale(normalizer(weight.total)) {
-    if (params.sinks != nullptr) scale *= add_sink(lse, static_cast<float const*>(params.sinks)[head]);
+    if (params.sinks != nullptr) scale *= add_sink(lse, sink_of(params, head));
   }
 };
 

@@ -25,6 +25,7 @@ FIELDS = (
     ("v_descale", PerHead),
     ("v_means", PerHead),
     ("out_scale", ctypes.c_float),
+    ("sink_bytes", ctypes.c_int32),
     ("row_maxima", ctypes.c_void_p),
     *dropout.FIELDS,
 )
@@ -62,12 +63,15 @@ class Weights(NamedTuple):
         }
 
     def prepared(self, builder: PlanBuilder) -> "Weights":
-        return self._replace(sinks=builder.contiguous(self.sinks, torch.float32)) if self.sinks else self
+        if self.sinks is None:
+            return self
+        dtype = torch.bfloat16 if self.sinks.dtype == torch.bfloat16 else torch.float32
+        return self._replace(sinks=builder.contiguous(self.sinks, dtype))
 
     def fill(self, params: Any) -> None:
         params.sinks, params.out_scale = address_of(self.sinks), self.v_descale.known
         params.v_descale, params.v_means = PerHead.of(self.v_descale.tensor), PerHead.of(self.v_means)
-        params.row_maxima = address_of(self.maxima)
+        params.row_maxima, params.sink_bytes = address_of(self.maxima), self.sinks.itemsize if self.sinks else 0
         if self.dropout:
             self.dropout.fill(params)
             params.out_scale *= self.dropout.scale
