@@ -25,6 +25,8 @@ FEATURES = (
     "dropout",
     "max_logit",
     "paged",
+    "causal_by_request",
+    "half_output",
     "backward",
     "deterministic",
     "precise_gradients",
@@ -53,8 +55,9 @@ def precompile(
         head_dims: numbers, or pairs of Q's and V's. None means 64, 128 and 256.
         causal: None means both.
         features: what the calls use together, out of "varlen", "window_size", "softcap", "sinks", "mask", "bias",
-            "dropout", "max_logit", "paged", "backward", "deterministic" and "precise_gradients". "merge_states",
-            "sampling" and "segment_gemm" add those kernels. A bias may be float32 or have the output's dtype.
+            "dropout", "max_logit", "paged", "causal_by_request", "half_output" (an FP16 `out` for FP8 queries),
+            "backward", "deterministic" and "precise_gradients". "merge_states", "sampling" and "segment_gemm" add
+            those kernels. A bias may be float32 or have the output's dtype.
         cache_dtype: that of a paged FP8 cache.
         fp8, fast_softmax: add the kernels for those options of `forward`.
         jobs: by default, one for each core.

@@ -30,7 +30,7 @@ from ..sampling._calls import CHAIN, DRAW, FILTER, ChainCall, DrawCall, FilterCa
 _GPU = Gpu(132, lambda _, size: 132 // size)
 _QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (48, 512, 65536), (1, 2048), (1, 4, 32)
 _WINDOWS = (NO_WINDOW, (-1, 0), (100, 0), (30000, 0))  # a window that hides nothing, or only the future, is no window
-_PAGE_SIZES, _GEMM_WIDTHS = (1, 16), (64, 128, 256)
+_GEMM_WIDTHS = (64, 128, 256)
 _BACKWARD_FEATURES = {"backward", "deterministic", "precise_gradients"}
 
 Sample = tuple[Operation[Any], Any]
@@ -45,6 +45,8 @@ class Usage(NamedTuple):
     cache_dtype: torch.dtype | None
     fp8: bool
     fast_softmax: bool
+    page_sizes: tuple[int, ...] = (1, 16)
+    invariance: tuple[bool, ...] = (False, True)
 
 
 def programs_for(usage: Usage) -> Iterator[Program]:
@@ -74,20 +76,20 @@ def _shapes(usage: Usage) -> Iterator[Call]:
             elif dtype == FP8 and max(dims) <= MAX_SMALL_DIM:
                 yield call._replace(v=_tensor(FP8, *transposed_shape(v.shape)), v_size=(keys, dims[1]))
             continue
-        for page_size in _PAGE_SIZES:
+        for page_size in usage.page_sizes:
             k, v = (_tensor(usage.cache_dtype or dtype, 9, page_size, kv_heads, dim) for dim in dims)
-            cache = {"kind": "paged", "page_table": _integers(1, keys // page_size), "cache_seqlens": _integers(1)}
+            cache = {"kind": "paged", "page_table": _integers(1, -(-keys // page_size)), "cache_seqlens": _integers(1)}
             call = Call(q.with_axes(4), k, v, **cache)  # also in a server with ragged batches, for pure decoding
-            for invariant in (False, True):
+            for invariant in usage.invariance:
                 yield call._replace(batch_invariant=invariant)
                 if ragged:
                     yield call._replace(q=q, cu_seqlens_q=offsets, batch_invariant=invariant)
 
 
 def _attention(usage: Usage) -> Iterator[Sample]:
-    features, is_wide = usage.features, usage.dtype != FP8
+    features, is_wide = usage.features, usage.dtype in SIXTEEN_BITS
     windows = _WINDOWS if "window_size" in features else (NO_WINDOW,)
-    multiplies_cache = not is_wide and usage.cache_dtype in (None, FP8)
+    multiplies_cache = usage.dtype == FP8 and usage.cache_dtype in (None, FP8)
     precisions = [
         (fp8, fast)
         for fp8, fast in itertools.product({False, usage.fp8}, {False, usage.fast_softmax})
@@ -101,6 +103,7 @@ def _attention(usage: Usage) -> Iterator[Sample]:
             sinks=_tensor(torch.float32, heads) if "sinks" in features else None,
             deterministic="deterministic" in features,
             precise_gradients="precise_gradients" in features,
+            half_output="half_output" in features,
         )
         if "dropout" in features and "paged" not in features:
             call = call._replace(dropout_p=0.5, dropout_seed=_tensor(torch.int64, 1))
@@ -109,6 +112,8 @@ def _attention(usage: Usage) -> Iterator[Sample]:
             masked = call._replace(mask=mask, bias=bias)
             operation = WITH_MAXIMA if "max_logit" in features and "paged" not in features else FORWARD
             yield operation, masked
+            if {"causal_by_request", "paged"} <= features:
+                yield operation, masked._replace(causal=False, causal_requests=_integers(1))
             if usage.head_dim > MAX_SMALL_DIM and usage.value_dim < usage.head_dim:
                 yield operation, masked._replace(v_in_k=True)
             if (
@@ -137,7 +142,9 @@ def _around_the_cache(usage: Usage) -> Iterator[Sample]:
         return
     storage, dims = usage.cache_dtype or usage.dtype, (usage.head_dim, usage.value_dim)
     sources = (
-        {storage, *(SIXTEEN_BITS if usage.dtype == FP8 else (usage.dtype,))} if storage in FP8_STORAGE else {storage}
+        {storage, *(SIXTEEN_BITS if usage.dtype in FP8_STORAGE else (usage.dtype,))}
+        if storage in FP8_STORAGE
+        else {storage}
     )
     for source in sources:
         caches, tokens = ([_tensor(dtype, 1, 1, 1, dim) for dim in dims] for dtype in (storage, source))
@@ -150,8 +157,7 @@ def _around_the_cache(usage: Usage) -> Iterator[Sample]:
 
 
 def _others(usage: Usage) -> Iterator[Sample]:
-    # FP8 inputs have BF16 outputs.
-    for dtype in (torch.float32, usage.dtype if usage.dtype != FP8 else torch.bfloat16):
+    for dtype in (torch.float32, output_dtype(usage.dtype, "half_output" in usage.features)):
         if "merge_states" in usage.features:
             yield MERGE, MergeCall(_tensor(dtype, 2, 1, 1, 8), _tensor(torch.float32, 2, 1, 1))
         if "sampling" in usage.features:

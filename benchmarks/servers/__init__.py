@@ -1,0 +1,1 @@
+"""Attention as vLLM calls it, through its own layers, back ends and metadata builders."""

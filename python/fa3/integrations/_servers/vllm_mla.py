@@ -1,0 +1,105 @@
+"""Stands in for vLLM's FLASH_ATTN_MLA, and for the FLASH_ATTN that runs MLA's long prefills over expanded heads."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.v1.attention.backends.mla import flashattn_mla
+from vllm.v1.attention.backends.mla.prefill.flash_attn import FlashAttnPrefillBackend
+
+from ..._attention.call import Call
+from ..._attention.run import attend
+from .kernels import LayerKind, compile_for
+from .ragged import attend_ragged
+from .vllm_shared import FP8_CACHES, Refusing
+
+
+class Backend(Refusing, flashattn_mla.FlashAttnMLABackend):
+    @staticmethod
+    def get_impl_cls() -> type:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return Builder
+
+
+class Builder(flashattn_mla.FlashAttnMLAMetadataBuilder):
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.fa_aot_schedule = False  # our kernels need no plan from the host
+        layers, dtype = vllm_config.compilation_config.static_forward_context, vllm_config.model_config.dtype
+        compile_for((kind for name in layer_names for kind in layers[name].impl.kinds(dtype)), device)
+
+
+class Impl(flashattn_mla.FlashAttnMLAImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        *arguments: Any,
+        **options: Any,
+    ) -> None:
+        # The base class would refuse an FP8 cache.
+        sizes = num_heads, head_size, scale, num_kv_heads
+        super().__init__(*sizes, alibi_slopes, sliding_window, "auto", *arguments, **options)
+        self.kv_cache_dtype, self._cache_dtype = kv_cache_dtype, FP8_CACHES.get(kv_cache_dtype)
+        self.supports_quant_query_input, self._batch_invariant = False, envs.VLLM_BATCH_INVARIANT
+
+    def kinds(self, dtype: torch.dtype) -> list[LayerKind]:
+        latent, expanded = (self.head_size, self.kv_lora_rank), (self.qk_head_dim, self.v_head_dim)
+        invariant = self._batch_invariant
+        return [LayerKind(dtype, latent, invariant, 16, self._cache_dtype), LayerKind(dtype, expanded, invariant)]
+
+    def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Any:
+        decode, scale = attn_metadata.decode, layer._k_scale if self._cache_dtype else None
+        cache = (kv_c_and_k_pe_cache.view(self._cache_dtype) if self._cache_dtype else kv_c_and_k_pe_cache)[:, :, None]
+        call = Call(
+            torch.cat(q, dim=2) if isinstance(q, tuple) else q,
+            cache,
+            cache[..., : self.kv_lora_rank],
+            causal=True,
+            softmax_scale=self.scale,
+            k_descale=scale,
+            v_descale=scale,
+            kind="paged",
+            cu_seqlens_q=decode.query_start_loc,
+            max_seqlen_q=max(decode.max_query_len, 1),
+            page_table=decode.block_table,
+            cache_seqlens=decode.seq_lens,
+            batch_invariant=self._batch_invariant,
+            v_in_k=True,  # which `forward_paged` would have to find out in each call
+        )
+        return attend(call), None
+
+
+class Prefill(FlashAttnPrefillBackend):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.flash_attn_varlen_func, self.requires_v_padding = _varlen, False
+
+
+def _varlen(
+    *,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    causal: bool,
+    return_softmax_lse: bool,
+    out: torch.Tensor | None,
+    output_scale: None,
+    num_splits: int = 0,
+) -> Any:
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, num_splits == 1
+    options = {"softmax_scale": softmax_scale, "causal": causal, "return_lse": return_softmax_lse, "out": out}
+    return attend_ragged(q, k, v, *lengths, **options)

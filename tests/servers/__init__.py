@@ -1,0 +1,1 @@
+"""Tests that need a server's Python code on the path."""
