@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from architectures.compare import FAULTS, MATCHES, REFUSED, compare
+from architectures.compare import FAULTS, MATCHES, MIXES_AND_WARNS, REFUSED, compare
 from architectures.tiny import model_names
 
 NAMES = list(model_names())
@@ -43,6 +43,11 @@ def test_no_family_differs_silently(name):
 def test_packing_is_not_lost_in_the_layers_that_make_their_own_mask():
     verdicts = {way: verdict for way, (verdict, _) in compare("dots3_note_text").items()}
     assert (verdicts["packed"], verdicts["packed_by_offsets"]) == (REFUSED, MATCHES)
+
+
+@pytest.mark.parametrize("name", ["mobilebert", "tipsv2"])
+def test_layers_that_mix_packed_documents_get_a_warning(name):
+    assert compare(name)["packed"][0] == MIXES_AND_WARNS
 
 
 def test_the_comparison_sees_a_wrong_mask(monkeypatch):

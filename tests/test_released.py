@@ -13,6 +13,7 @@ from fa3.__main__ import _make_parser
 RELEASED = Path(__file__).parent / "data" / "signatures.json"
 MODULES = (fa3, fa3.compat, fa3.distributed, fa3.sampling, fa3.integrations)
 MODULES += (fa3.integrations.torch, fa3.integrations.transformers, fa3.integrations.diffusers)
+MODULES += (fa3.integrations.vllm, fa3.integrations.sglang)
 MODULES += (fa3.compat.flash_attn, fa3.compat.flash_attn.flash_attn_interface, fa3.compat.flash_attn.bert_padding)
 
 

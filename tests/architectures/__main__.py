@@ -7,7 +7,7 @@ import sys
 import torch
 import transformers
 
-from .compare import FAULTS, MATCHES, MIXES, MIXES_AND_WARNS, REFUSED, UNTRIED, WARNED, compare
+from .compare import FAULTS, MATCHES, MIXES_AND_WARNS, REFUSED, UNTRIED, WARNED, compare
 from .tiny import model_names
 
 
@@ -25,7 +25,7 @@ def main():
             print(name, verdicts, flush=True)
             found = {verdict for verdict, _ in verdicts.values()}
             worst = next(
-                each for each in (*FAULTS, REFUSED, MIXES, MIXES_AND_WARNS, MATCHES, WARNED, UNTRIED) if each in found
+                each for each in (*FAULTS, REFUSED, MIXES_AND_WARNS, MATCHES, WARNED, UNTRIED) if each in found
             )
             by_verdict["some calls refused" if worst == REFUSED and len(found) > 1 else worst].append(name)
     print(f"\ntransformers {transformers.__version__}, {len(names)} architectures")

@@ -18,7 +18,7 @@ MATCHES, REFUSED, UNTRIED, WARNED = "matches", "refused", "not tried", "warns th
 MIXES = "mixes documents outside attention"
 MIXES_AND_WARNS = f"{MIXES}, and warns"
 DIFFERS, CRASHES, UNUSED = "DIFFERS", "CRASHES", "UNUSED"
-FAULTS = (DIFFERS, CRASHES, UNUSED)
+FAULTS = (DIFFERS, CRASHES, UNUSED, MIXES)
 
 
 def _distance(found, want):

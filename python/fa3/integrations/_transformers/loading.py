@@ -15,6 +15,8 @@ from transformers import PreTrainedModel
 NAME = "fa3"
 NAMES = (NAME, f"paged|{NAME}")
 _OWN_MODELS = "transformers.models."
+# Settings that betray layers which reach across tokens, and are in no list of layer types.
+_MIXING_SETTINGS = {"trigram_input": "trigram embedding", "pooling_epsilon": "pooling"}
 _seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
@@ -50,7 +52,8 @@ def warn_if_unused(model: torch.nn.Module) -> None:
 def warn_of_other_layers(config: Any) -> None:
     """For a batch of packed documents."""
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    if others := set(kinds) - {"full_attention", "sliding_attention", "chunked_attention", "attention"}:
+    kinds = {*kinds, *(kind for setting, kind in _MIXING_SETTINGS.items() if getattr(config, setting, None))}
+    if others := kinds - {"full_attention", "sliding_attention", "chunked_attention", "attention"}:
         warnings.warn(
             f"fa3 keeps packed documents apart in attention, but the model's {', '.join(sorted(others))} layers may "
             "carry one into the next",
