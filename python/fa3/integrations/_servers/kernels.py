@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..._base.dtypes import FP8
 from ..._jit.program import Program
 from ..._tools.precompile import compile_missing
 from ..._tools.sample_calls import Usage, programs_for
@@ -42,9 +43,6 @@ def _programs(kind: LayerKind) -> frozenset[Program]:
     options = {"paged": page_size, "window_size": kind.windowed, "softcap": kind.softcap, "sinks": kind.sinks}
     options |= {"causal_by_request": kind.causal_by_request, "half_output": kind.half_output}
     features = frozenset({"varlen", "merge_states", *(name for name, is_used in options.items() if is_used)})
-    # Steps that verify a tree of drafts read pages of one.
-    sizes = {"page_sizes": (page_size, 1), "invariance": (kind.batch_invariant,)}
-    precision = kind.dtype == torch.float8_e4m3fn, False
-    return frozenset(
-        programs_for(Usage(kind.dtype, *kind.dims, (False, True), features, kind.cache_dtype, *precision, **sizes))
-    )
+    usage = Usage(kind.dtype, *kind.dims, (False, True), features, kind.cache_dtype, kind.dtype == FP8, False)
+    page_sizes = page_size, 1  # steps that verify a tree of drafts read pages of one
+    return frozenset(programs_for(usage._replace(page_sizes=page_sizes, invariance=(kind.batch_invariant,))))

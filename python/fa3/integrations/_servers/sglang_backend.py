@@ -60,7 +60,7 @@ def _kinds(backend: Any, model_runner: Any) -> Iterator[LayerKind]:
                 yield paged._replace(dtype=storage, half_output=dtype == torch.float16)
 
 
-def _descales(given: dict[str, Any], k: torch.Tensor, requests: int) -> dict[str, torch.Tensor]:
+def _descales(given: dict[str, Any], k: torch.Tensor, requests: int) -> dict[str, Any]:
     """Each has one row over and over, but not always as often as the call has requests. 16 bits come with some too."""
     if k.dtype not in FP8_STORAGE:
         return {}

@@ -101,5 +101,6 @@ def _varlen(
     num_splits: int = 0,
 ) -> Any:
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, num_splits == 1
-    options = {"softmax_scale": softmax_scale, "causal": causal, "return_lse": return_softmax_lse, "out": out}
-    return attend_ragged(q, k, v, *lengths, **options)
+    return attend_ragged(
+        q, k, v, *lengths, softmax_scale=softmax_scale, causal=causal, return_lse=return_softmax_lse, out=out
+    )

@@ -135,8 +135,8 @@ class Impl(flash_attn.FlashAttentionImpl):
         """The prefix that all requests share is read once, by all their queries as one request."""
         output, options["return_lse"] = options.pop("out"), True
         shared = table[:1], metadata.prefix_kv_lens, metadata.cu_prefix_query_lens, metadata.num_actual_tokens
-        own = table[:, metadata.common_prefix_len // caches[0].shape[1] :], metadata.suffix_kv_lens
-        own += metadata.query_start_loc, metadata.max_query_len
+        later_pages = table[:, metadata.common_prefix_len // caches[0].shape[1] :]
+        own = later_pages, metadata.suffix_kv_lens, metadata.query_start_loc, metadata.max_query_len
         prefix = self._attend(layer, query, caches, *shared, options)
         suffix = self._attend(layer, query, caches, *own, options | {"causal": True, "sinks": None})
         return output.copy_(merge_states(*zip(prefix, suffix, strict=True))[0])
