@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
@@ -14,3 +15,10 @@ def stand_in(stand_in, monkeypatch):
     monkeypatch.setattr("fa3.integrations._servers.kernels.runs_kernels", lambda _: True)
     monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
     return stand_in
+
+
+@pytest.fixture(autouse=True)
+def inference_mode():
+    """As both servers run their models."""
+    with torch.inference_mode():
+        yield

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.v1.attention.backends.mla import flashattn_mla
 from vllm.v1.attention.backends.mla.prefill.flash_attn import FlashAttnPrefillBackend
 
@@ -11,7 +10,7 @@ from ..._attention.call import Call
 from ..._attention.run import attend
 from .kernels import LayerKind, compile_for
 from .ragged import attend_ragged
-from .vllm_shared import FP8_CACHES, Refusing
+from .vllm_shared import ReadingFp8, Refusing
 
 
 class Backend(Refusing, flashattn_mla.FlashAttnMLABackend):
@@ -32,28 +31,10 @@ class Builder(flashattn_mla.FlashAttnMLAMetadataBuilder):
         compile_for((kind for name in layer_names for kind in layers[name].impl.kinds(dtype)), device)
 
 
-class Impl(flashattn_mla.FlashAttnMLAImpl):
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        num_kv_heads: int,
-        alibi_slopes: list[float] | None,
-        sliding_window: int | None,
-        kv_cache_dtype: str,
-        *arguments: Any,
-        **options: Any,
-    ) -> None:
-        # The base class would refuse an FP8 cache.
-        sizes = num_heads, head_size, scale, num_kv_heads
-        super().__init__(*sizes, alibi_slopes, sliding_window, "auto", *arguments, **options)
-        self.kv_cache_dtype, self._cache_dtype = kv_cache_dtype, FP8_CACHES.get(kv_cache_dtype)
-        self.supports_quant_query_input, self._batch_invariant = False, envs.VLLM_BATCH_INVARIANT
-
+class Impl(ReadingFp8, flashattn_mla.FlashAttnMLAImpl):
     def kinds(self, dtype: torch.dtype) -> list[LayerKind]:
         latent, expanded = (self.head_size, self.kv_lora_rank), (self.qk_head_dim, self.v_head_dim)
-        invariant = self._batch_invariant
+        invariant = self.batch_invariant_enabled
         return [LayerKind(dtype, latent, invariant, 16, self._cache_dtype), LayerKind(dtype, expanded, invariant)]
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Any:
@@ -72,7 +53,7 @@ class Impl(flashattn_mla.FlashAttnMLAImpl):
             max_seqlen_q=max(decode.max_query_len, 1),
             page_table=decode.block_table,
             cache_seqlens=decode.seq_lens,
-            batch_invariant=self._batch_invariant,
+            batch_invariant=self.batch_invariant_enabled,
             v_in_k=True,  # which `forward_paged` would have to find out in each call
         )
         return attend(call), None

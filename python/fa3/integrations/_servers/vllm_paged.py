@@ -13,7 +13,7 @@ from ..._operations.merge import merge_states
 from . import refuse_any
 from .kernels import LayerKind, compile_for
 from .ragged import attend_ragged
-from .vllm_shared import FP8_CACHES, Refusing
+from .vllm_shared import ReadingFp8, Refusing
 
 
 class Backend(Refusing, flash_attn.FlashAttentionBackend):
@@ -44,27 +44,11 @@ class Builder(flash_attn.FlashAttentionMetadataBuilder):
         compile_for((layers[name].impl.kind(model.dtype, model.is_diffusion) for name in layer_names), device)
 
 
-class Impl(flash_attn.FlashAttentionImpl):
-    def __init__(
-        self,
-        num_heads: int,
-        head_size: int,
-        scale: float,
-        num_kv_heads: int,
-        alibi_slopes: list[float] | None,
-        sliding_window: int | None,
-        kv_cache_dtype: str,
-        *arguments: Any,
-        **options: Any,
-    ) -> None:
-        # The base class would refuse the caches that its own kernels lack.
-        super().__init__(num_heads, head_size, scale, num_kv_heads, None, sliding_window, "auto", *arguments, **options)
-        self.kv_cache_dtype, self._cache_dtype = kv_cache_dtype, FP8_CACHES.get(kv_cache_dtype)
+class Impl(ReadingFp8, flash_attn.FlashAttentionImpl):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self._is_encoder = self.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-        odd_rows = self._cache_dtype and head_size % 16
-        refuse_any("vLLM", {"ALiBi": alibi_slopes is not None, f"an FP8 cache of head dim {head_size}": odd_rows})
         self.vllm_flash_attn_version = 3  # with 4, vLLM would compile that library's kernels too
-        self.supports_quant_query_input = False
 
     def kind(self, dtype: torch.dtype, causal_by_request: bool) -> LayerKind:
         cache = (0, None) if self._is_encoder else (16, self._cache_dtype)
