@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fa3
@@ -127,7 +128,9 @@ def errors_of_a_draw(make, device, layers, calls):
 @pytest.mark.parametrize(("make", "layers"), [(flux, 3), (wan, 4), (qwen_image, 2), (sdxl, 8), (vae, 2), (wan_vae, 2)])
 def test_results_and_gradients(device, make, layers, calls):
     """The other layers' rounding moves the ratio of one draw between 0.5 and 2, so four are averaged."""
-    errors = torch.tensor([errors_of_a_draw(make, device, layers, calls) for _ in range(4)])
+    # cuDNN 9.19 gives NaN for the gradients of this Flux, and so no bound.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        errors = torch.tensor([errors_of_a_draw(make, device, layers, calls) for _ in range(4)])
     for ours, default in errors.mean(0):
         assert ours < 1.5 * default
     assert 1.5 * errors[..., 1].max() < 0.2

@@ -1,6 +1,7 @@
 """The plug-ins for vLLM and SGLang, under the servers' own code. `./run servers` fetches that."""
 
 import importlib.metadata
+import importlib.util
 import os
 import sys
 
@@ -25,6 +26,16 @@ def test_under_the_server(device, release):
     cases, marks = f"tests/servers/in_{release.split('-')[0]}.py", "gpu" if device == "cuda" else "not gpu"
     stdout, _ = run_python("-m", "pytest", "-q", cases, "-m", marks, FA3_SERVE=1, PYTHONPATH=path_with(release))
     assert " passed" in stdout and " skipped" not in stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["llama", "llama-fp8-cache", "deepseek"])
+def test_a_whole_vllm_engine(model):
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("needs vLLM installed, with its native libraries")
+    settings = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0, "VLLM_USE_FLASHINFER_SAMPLER": 0, "VLLM_NO_USAGE_STATS": 1}
+    stdout, _ = run_python(ROOT / "tests/servers/vllm_engine.py", model, FA3_SERVE=1, **settings)
+    assert f"{model} 1500 " in stdout
 
 
 @pytest.mark.parametrize(("server", "group"), [("vllm", "vllm.general_plugins"), ("sglang", "sglang.srt.plugins")])

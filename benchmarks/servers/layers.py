@@ -129,6 +129,7 @@ class Layer:
         sizes = EXPANDED, ROTARY, EXPANDED, None, LATENT
         heads, scale, prefill = self.shape.heads, 1 / math.sqrt(EXPANDED + ROTARY), options.pop("prefill_backend", None)
         module = MLAAttention(heads, scale, *sizes, torch.nn.Identity(), **options)
+        module.impl.dcp_world_size = 1  # as the layer's first call would set it
         if prefill:
             module.prefill_backend = prefill(heads, scale, LATENT, EXPANDED, ROTARY, EXPANDED, self.config)
         return module
