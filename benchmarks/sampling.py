@@ -1,7 +1,8 @@
-"""Times fa3.sampling against sampling by a sort in PyTorch."""
+"""Times fa3.sampling against sampling by a sort in PyTorch, and against FlashInfer if that is installed."""
 
 import argparse
 import functools
+import importlib.util
 import sys
 
 import torch
@@ -13,7 +14,7 @@ from .report import table, times
 from .timing import Burst, race
 
 FILTERS = {"top-k 50": (50, 1.0), "top-p 0.9": (0, 0.9), "both": (50, 0.9)}
-CONTENDERS = ("fa3", "from logits", "sort", "topk")
+CONTENDERS = ("fa3", "from logits", "flashinfer", "sort", "topk")
 
 
 def _cut(falling: torch.Tensor, top_p: float) -> torch.Tensor:
@@ -36,6 +37,15 @@ def by_sort(probs: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
 def by_topk(probs: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
     falling, tokens = probs.topk(top_k)
     return _draw(_cut(falling, top_p), tokens)
+
+
+def by_flashinfer(probs: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
+    theirs = importlib.import_module("flashinfer.sampling")
+    if not top_k:
+        return theirs.top_p_sampling_from_probs(probs, top_p)
+    if top_p >= 1:
+        return theirs.top_k_sampling_from_probs(probs, top_k)
+    return theirs.top_k_top_p_sampling_from_probs(probs, top_k, top_p)
 
 
 def passes_filters(probs: torch.Tensor, tokens: torch.Tensor, top_k: int, top_p: float) -> bool:
@@ -63,8 +73,10 @@ def main() -> int:
             "sort": functools.partial(by_sort, probs),
             "topk": functools.partial(by_topk, probs),
         }
+        if importlib.util.find_spec("flashinfer"):
+            contenders["flashinfer"] = functools.partial(by_flashinfer, probs)
         for title, settings in FILTERS.items():
-            names = [name for name in CONTENDERS if settings[0] or name != "topk"]
+            names = [name for name in contenders if settings[0] or name != "topk"]
             bursts = {name: Burst(functools.partial(contenders[name], *settings)) for name in names}
             timed = race(bursts)
             wrong = [name for name in names if not passes_filters(probs, bursts[name].output, *settings)]

@@ -91,6 +91,22 @@ def _upstream(data: Data) -> Iterator[Attend]:
         yield from (partial(lambda attend, _, k, v: attend(q, k, v), attend) for attend in forms)
 
 
+def _flashinfer(data: Data) -> Iterator[Attend]:
+    """Its MLA kernels alone, as each of its modules takes minutes to compile. Its plan is not timed."""
+    case = data.case
+    if not case.latent or case.storage == FP8:
+        return
+    wrapper = importlib.import_module("flashinfer.mla").BatchMLAPagedAttentionWrapper
+    offsets = data.table.shape[1] * torch.arange(len(case.keys) + 1, dtype=torch.int32, device=data.q.device)
+    dims = case.value_dim, case.dim - case.value_dim
+    q, cache = [part.contiguous() for part in data.q.split(dims, 2)], data.k_cache[:, :, 0].split(dims, 2)
+    for backend in ("fa3", "fa2"):
+        planned = wrapper(data.q.new_empty(2**28, dtype=torch.uint8), backend=backend)
+        lengths = data.q_offsets, offsets, data.table.flatten(), data.lengths
+        planned.plan(*lengths, case.heads, *dims, case.page_size, case.causal, case.dim**-0.5, case.dtype, case.storage)
+        yield partial(lambda planned, *_: planned.run(*q, *cache), planned)
+
+
 def _sdpa(backend: SDPBackend, data: Data) -> Iterator[Attend]:
     case = data.case
 
@@ -143,6 +159,7 @@ def _flex(data: Data) -> Iterator[Attend]:
 PEERS: dict[str, Callable[[Data], Iterator[Attend]]] = {
     "fa4": _fa4,
     "upstream": _upstream,
+    "flashinfer": _flashinfer,
     "cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
     "flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
     "efficient": partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),

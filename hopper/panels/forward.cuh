@@ -71,8 +71,7 @@ class ForwardFront {
     float2 const scales = block == 0 ? float2{finish_row(tile, 0), finish_row(tile, 1)} : float2{};
     front.pass(Traits::kBlockPanels - Traits::kKeyPanels);
     front.write(weights.operand, {rescale.factor[0], rescale.factor[1], scales.x, scales.y});
-    owes_factors = Traits::kHandOverPanel > 0 && !Traits::kMasked && !Traits::kWidens && block > 0;
-    if (!owes_factors) front.hand_over();
+    front.hand_over();
   }
 
   CUTE_DEVICE void multiply_scores(Scores& scores, WorkTile const& tile, int block) {
@@ -83,9 +82,7 @@ class ForwardFront {
       slots[half] = listed_slot(params, tile, key_of<Traits>(tile, block) + 32 * half + lane_index());
     }
     uint32_t const landed = front.landed(Traits::kKeyPanels);
-    if (owes_factors && landed != kAllLanes) front.hand_over(), owes_factors = false;
     auto issue = [&](int nth, uint64_t keys) {
-      if (nth == Traits::kHandOverPanel && owes_factors) front.hand_over();
       nth < Traits::kHeldPanels
           ? issue_panel_dots<Element>(scores, &q(0, 4 * nth), keys, nth == 0)
           : issue_panel_dots<Element>(scores, shared.descriptor(Memory::resident(nth - Traits::kHeldPanels, 0)), keys,
@@ -141,8 +138,6 @@ class ForwardFront {
   Operand<4 * Traits::kHeldPanels> q;
   int slots[2];  // of a sparse block: lane n has keys n and n + 32
   uint32_t tile_phase = 0;
-  // If the next block has landed, the back gets its factors late, and so multiplies beside that one's softmax.
-  bool owes_factors = false;
 };
 
 template <class Traits, class Params>

@@ -174,11 +174,18 @@ class Draw {
 
   // What top-k keeps lies above this. Bisection ends early where it falls between the last kept key and the next.
   CUTE_DEVICE Key floor_of_top_k(uint32_t most) {
-    Key low = 0, high = kInfiniteKey;
+    Key low = 0, high = kInfiniteKey, first = 0, second = 0, third = 0;
+    for_each_key([&](int, Key key) {
+      third = ::max(third, ::min(second, key)), second = ::max(second, ::min(first, key)), first = ::max(first, key);
+    });
     while (high - low > 1) {
       Key const middle = (low + high) / 2;
-      uint32_t count = 0;
-      for_each_key([&](int, Key key) { count += key > middle; });
+      // A thread's three largest keys mostly give its count, or show that its warp alone has too many.
+      uint32_t count = (first > middle) + (second > middle) + (third > middle);
+      if (__reduce_add_sync(kAllLanes, count) <= most && count == 3) {
+        count = 0;
+        for_each_key([&](int, Key key) { count += key > middle; });
+      }
       count = tally.template of<true>(count);
       if (count == most) return middle;
       (count > most ? low : high) = middle;

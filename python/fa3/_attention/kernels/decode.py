@@ -11,7 +11,7 @@ import torch
 from ..._base.dtypes import CPP_TYPES, STORAGE_NAMES, output_dtype
 from ..._base.plan import PlanBuilder
 from ..._base.rows import WARP_ROWS, Rows
-from ..._base.sizes import MAX_SMALL_DIM, ceil_div, round_up
+from ..._base.sizes import MAX_KEY_DIM, MAX_SMALL_DIM, ceil_div, round_up
 from ..._base.spec import Spec
 from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
@@ -77,8 +77,9 @@ def _choose_tiling(key_bytes: int, crew_warps: int, spread: Spread) -> DecodeTil
 
 
 def _choose_sliced_tiling(key_bytes: int, itemsize: int, crew_warps: int) -> DecodeTiling:
-    """Eight warps, with the smallest blocks that give each a share of the loads."""
-    tiling = DecodeTiling(32 // itemsize * crew_warps, 0, 2 // crew_warps, crew_warps, slices=_SLICES)
+    """Eight warps, each with a share of a block's loads. FP8 rows that hold V too leave room for fewer meetings."""
+    block_keys = 64 if itemsize == 1 and key_bytes <= MAX_KEY_DIM else 32 // itemsize * crew_warps
+    tiling = DecodeTiling(block_keys, 0, 2 // crew_warps, crew_warps, slices=_SLICES)
     room = SHARED_LIMIT // tiling.crews - tiling.exchange_bytes
     return tiling._replace(stages=min(room // (tiling.block_keys * key_bytes), 4))
 

@@ -25,9 +25,7 @@ from .tile_queue import plan_queue
 from .tiles import SHARED_LIMIT, has_small_pages
 
 PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
-# Under MLA: after how many of a block's panels the back gets the weights of the block before; and over FP8, how many
-# panels of the next block it widens before it multiplies.
-HAND_OVER, AHEAD = 4, 4
+WIDENED_AHEAD = 6  # under MLA over FP8: the panels of the next block that the back widens before it multiplies
 
 
 def wgmma_shapes(dtype: torch.dtype) -> list[str]:
@@ -70,8 +68,7 @@ class PanelVariant:
                 "head_dim": self.head_dim,
                 "value_dim": self.value_dim,
                 "held_panels": self.held_panels,
-                "hand_over_panel": min(HAND_OVER, self.head_dim // PANEL - 1) if self.shares_v else 0,
-                "widened_ahead": AHEAD,
+                "widened_ahead": WIDENED_AHEAD,
                 "queued": self.features.queued,
                 **self.features.options(forward=True),
                 **own,

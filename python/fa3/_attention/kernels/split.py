@@ -8,7 +8,7 @@ import torch
 from ..._base.dtypes import CPP_TYPES
 from ..._base.plan import PlanBuilder
 from ..._base.rows import TILE_ROWS
-from ..._base.sizes import ceil_div, round_up
+from ..._base.sizes import MAX_SMALL_DIM, ceil_div, round_up
 from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
 from ..problem import Problem
@@ -73,4 +73,4 @@ def plan_merge(
     """Gives the parts a workspace, and returns the launch that merges them."""
     params.workspace = WorkspaceLayout(None, slots, rows, value_dim // 4)
     params.workspace.data = builder.scratch((params.workspace.bytes,)).address
-    return Launch(combine_program(out_dtype, rows <= 16, in_order), slots)
+    return Launch(combine_program(out_dtype, rows <= 16 and value_dim <= MAX_SMALL_DIM, in_order), slots)
