@@ -14,7 +14,7 @@ from .report import table, times
 from .timing import Burst, race
 
 FILTERS = {"top-k 50": (50, 1.0), "top-p 0.9": (0, 0.9), "both": (50, 0.9)}
-CONTENDERS = ("fa3", "from logits", "flashinfer", "sort", "topk")
+CONTENDERS = ("fa3", "seeded", "from logits", "flashinfer", "sort", "topk")
 
 
 def _cut(falling: torch.Tensor, top_p: float) -> torch.Tensor:
@@ -66,9 +66,10 @@ def main() -> int:
     lines, correct = [], True
     for batch in options.batch:
         logits = 3 * torch.randn(batch, options.vocabulary, device="cuda")
-        probs = logits.softmax(1)
+        probs, seeds = logits.softmax(1), torch.arange(batch, device="cuda")
         contenders = {
             "fa3": functools.partial(sampling.top_k_top_p_sampling_from_probs, probs),
+            "seeded": functools.partial(sampling.top_k_top_p_sampling_from_probs, probs, seed=seeds, position=seeds),
             "from logits": functools.partial(sampling.top_k_top_p_sampling_from_logits, logits),
             "sort": functools.partial(by_sort, probs),
             "topk": functools.partial(by_topk, probs),

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import fa3
+from fa3._attention.call import Call
+from fa3._attention.run import attend
 from fa3._base.scaled_rows import pack_rows, unpack_rows
 from large_heads import latent_batch, random_lists, scaled_batch
 from paged import Batch
-from support import BF16, E5M2, FP8, FP16, TOLERANCE, compare, error, make_inputs, opcheck, reference
+from support import BF16, E5M2, FP8, FP16, TOLERANCE, OperatorCalls, compare, error, make_inputs, opcheck, reference
 
 KEYS = [700, 0, 1, 64, 129, 2300]
 MIXED = [3, 1, 0, 40, 1, 7]
@@ -26,6 +28,25 @@ def test_decode_and_prefill(device, page_size, heads, queries):
 def test_dtypes_and_descales(device, dtype, storage, queries):
     descales = {"k_descale": 0.5, "v_descale": torch.rand(6, 1, device=device) + 0.5} if storage != FP16 else {}
     latent_batch(device, queries, KEYS, dtype=dtype, storage=storage, data="spiky").check(causal=True, **descales)
+
+
+@pytest.mark.parametrize(("dtype", "storage"), [(BF16, BF16), (BF16, FP8), (FP8, FP8)], ids=str)
+@pytest.mark.parametrize("queries", [1, 2, 5, MIXED], ids=str)
+@pytest.mark.parametrize("skipped", [0, 3, 128])
+def test_a_query_in_two_tensors(device, dtype, storage, queries, skipped):
+    """As vLLM has it: the latent channels with heads first, and the rotary ones at the end of longer rows."""
+    batch = latent_batch(device, queries, KEYS, dtype=dtype, storage=storage)
+    latent = batch.q[..., :512].transpose(0, 1).contiguous().transpose(0, 1)
+    rotary = batch.q[..., 512 - skipped :].clone()[..., skipped:]
+    call = Call(batch.q, batch.k_cache, batch.v_cache, True, kind="paged", cu_seqlens_q=batch.offsets)
+    call = call._replace(
+        page_table=batch.table, cache_seqlens=batch.lengths, max_seqlen_q=int(batch.offsets.diff().max())
+    )
+    whole = attend(call)
+    assert error(whole, batch.reference(causal=True)[0].view_as(whole)) < TOLERANCE[dtype]
+    assert torch.equal(attend(call._replace(q=latent, q_tail=rotary)), whole)
+    with OperatorCalls():
+        assert torch.equal(attend(call._replace(q=latent, q_tail=rotary)), whole)
 
 
 @pytest.mark.parametrize("page_size", [1, 64])

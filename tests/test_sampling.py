@@ -189,6 +189,17 @@ def test_large_vocabularies(device, batch, vocabulary):
     assert torch.equal(sampling.top_k_sampling_from_probs(probs, 1).long(), probs.argmax(1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize(("vocabulary", "skipped"), [(7, 0), (50257, 0), (128256, 0), (128256, 1), (300001, 0)])
+def test_every_part_of_a_row_can_be_drawn(device, dtype, vocabulary, skipped):
+    """Rows that are aligned and rows that are not, and tokens beyond those that shared memory holds."""
+    tokens = sorted({0, 1, 3, vocabulary // 2, vocabulary // 2 + 1, vocabulary - 2, vocabulary - 1})
+    row = torch.zeros(skipped + vocabulary, dtype=dtype, device=device)[skipped:]
+    row[tokens] = 1
+    drawn = sampling.top_p_sampling_from_probs(row.expand(100, -1), 0.99)
+    assert drawn.unique().tolist() == tokens
+
+
 def test_ties_limits_and_the_order_of_the_filters(device):
     probs = torch.tensor([[0.125, 0.5, 0.0, 0.125, 0.25]], device=device)
 

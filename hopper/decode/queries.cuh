@@ -22,13 +22,20 @@ struct DecodeQueries {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       RowPlace const row = place_in<Traits>(tile, params, fragment_row(r));
-      char const* from = row_address(params.q_rows, tile.batch, tile.sequence.q_start + row.token, row.head);
+      auto address = [&](auto rows) -> char const* {
+        return row_address(rows, tile.batch, tile.sequence.q_start + row.token, row.head);
+      };
+      char const* from = address(params.q_rows);
       int const row_bytes = row.token < tile.sequence.queries ? 16 * params.q_units : 0;
       auto word = [&](int channel) {
         return size * channel < row_bytes ? *reinterpret_cast<uint32_t const*>(from + size * channel) : 0;
       };
       CUTE_UNROLL
       for (int step = 0; step < kSteps; ++step) {
+        if constexpr (Traits::kSharesV) {
+          if (16 * Traits::kSlices * step == Traits::kValueDim)
+            from = address(params.q_tail_rows) - size * Traits::kValueDim;
+        }
         int const step_in_row = Traits::kSlices * step + WarpGemms<Traits, Traits::kSlices>::slice();
         int const channel = 16 * step_in_row + lane_index() % 4 * (Traits::kWidens ? 4 : 2);
         operand(r, step) = word(channel);

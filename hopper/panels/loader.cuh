@@ -60,14 +60,21 @@ class PanelLoader {
   }
 
   CUTE_DEVICE void load_queries(WorkTile const& tile) {
-    auto address = [&](int row) -> char const* {
-      RowPlace const place = place_in<Traits>(tile, params, row);
-      if (place.token >= tile.sequence.queries) return nullptr;
-      return row_address(params.q_rows, tile.batch, tile.sequence.q_start + place.token, place.head);
+    auto rows_of = [&](auto const& source) {
+      auto address = [&](int row) -> char const* {
+        RowPlace const place = place_in<Traits>(tile, params, row);
+        if (place.token >= tile.sequence.queries) return nullptr;
+        return row_address(source, tile.batch, tile.sequence.q_start + place.token, place.head);
+      };
+      return GatheredRows(address(lane_index()), address(lane_index() + 32));
     };
-    GatheredRows const rows(address(lane_index()), address(lane_index() + 32));
+    GatheredRows rows = rows_of(params.q_rows);
     auto copy = [&](int nth, Panel& panel, FullBarrier& full) {
-      rows.copy(128 * nth, params.q_units - 8 * nth, panel);
+      int first = 0;
+      if constexpr (Traits::kSharesV) {  // a warp's panels come in rising order
+        if (nth >= Traits::kValuePanels) rows = rows_of(params.q_tail_rows), first = Traits::kValuePanels;
+      }
+      rows.copy(128 * (nth - first), params.q_units - 8 * nth, panel);
       arrive_after_copies(full);
     };
     for_own_panels(Traits::kHeldPanels, copy), for_own_residents(copy);

@@ -10,8 +10,8 @@ using Key = uint32_t;
 constexpr Key kSmallestKey = 0x00800000, kInfiniteKey = 0x7f800000;
 
 CUTE_DEVICE Key key_of(float weight) {
-  Key const bits = __float_as_uint(weight);
-  return bits - kSmallestKey <= kInfiniteKey - kSmallestKey ? ::min(bits, kInfiniteKey - 1) : 0;
+  asm("max.ftz.f32 %0, %0, 0f00000000;" : "+f"(weight));  // NaN and subnormal numbers give way to the zero
+  return __vimin_s32_relu(__float_as_int(weight), kInfiniteKey - 1);
 }
 
 CUTE_DEVICE double weight_of(Key key) { return __uint_as_float(key); }

@@ -69,6 +69,7 @@ class Call(NamedTuple):
     mask_shape: tuple[int, ...] | None = None
     v_size: tuple[int, int] | None = None  # the keys and the head dim of a TransposedV, whose data is then `v`
     v_in_k: bool | None = None  # whether V is a view of K's first channels, which no signature shows
+    q_tail: torch.Tensor | None = None  # Q's channels past V's, which MLA has in a tensor of their own
     listed: tuple[torch.Tensor, ...] = ()  # what score_mod and mask_mod read
 
     def recomputes_row_terms(self) -> bool:

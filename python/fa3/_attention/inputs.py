@@ -61,6 +61,7 @@ class Inputs(NamedTuple):
     value_dim: int
     v_in_k: bool = False
     half_output: bool = False
+    q_tail: Spec | None = None  # the channels that `q` lacks of `head_dim`
 
     @property
     def group(self) -> int:
@@ -136,12 +137,14 @@ def _check_paged(call: Any, layout: Layout) -> Inputs:
         k_cache, v_cache = (cache._replace(dtype=torch.uint8) for cache in (k_cache, v_cache))
     elif k_cache.dtype != q.dtype and k_cache.dtype not in FP8_STORAGE:
         raise TypeError(f"k_cache has dtype {k_cache.dtype}, but must have q's, {q.dtype}, or an FP8 one")
-    if channels_of(k_cache, CHANNELS) != q.shape[-1]:
-        raise ValueError(f"k_cache has shape {k_cache.shape}, but must have q's head dim {q.shape[-1]}")
+    head_dim = q.shape[-1] + (0 if call.q_tail is None else call.q_tail.shape[-1])
+    if channels_of(k_cache, CHANNELS) != head_dim:
+        raise ValueError(f"k_cache has shape {k_cache.shape}, but must have q's head dim {head_dim}")
     if not layout.ragged and q.shape[0] != batch:
         raise ValueError(f"q has shape {q.shape}, but must have page_table's batch of {batch}")
     keys = min(entries * (1 if call.kind == "sparse" else k_cache.shape[1]), MAX_LENGTH) if k_cache.shape[0] else 0
-    return _finish("k_cache", q.with_axes(4), k_cache, v_cache, False, layout, keys, channels_of(v_cache, LATENT))
+    inputs = _finish("k_cache", q.with_axes(4), k_cache, v_cache, False, layout, keys, channels_of(v_cache, LATENT))
+    return inputs if call.q_tail is None else inputs._replace(head_dim=head_dim, q_tail=call.q_tail.with_axes(4))
 
 
 def _finish(

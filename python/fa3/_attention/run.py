@@ -100,6 +100,18 @@ def _v_lies_in_k(call: Call) -> bool:
     return is_view and k.shape[-1] > MAX_SMALL_DIM
 
 
+def _reads_q_in_parts(call: Call) -> bool:
+    """The kernels for a latent cache can, in 16 bits."""
+    q, tail = call.q, call.q_tail
+    is_latent = call.kind == "paged" and call.v_in_k and q.shape[-1] == call.v.shape[-1] == LATENT
+    is_alike = tail is not None and (tail.shape[:-1], tail.dtype, tail.device) == (q.shape[:-1], q.dtype, q.device)
+    return bool(is_latent and is_alike and q.is_cuda and q.itemsize == 2)
+
+
+def _with_whole_q(call: Call) -> Call:
+    return call if call.q_tail is None else changed(call, q=torch.cat((call.q, call.q_tail), -1), q_tail=None)
+
+
 class Forward(AttentionOperation):
     name, result_count, has_gradients = "attention", 2, True
 
@@ -129,12 +141,14 @@ class Forward(AttentionOperation):
         call = _autocast(call)
         if not call.v_in_k and _v_lies_in_k(call):
             call = changed(call, v_in_k=True)
+        if call.q_tail is not None and not _reads_q_in_parts(call):
+            call = _with_whole_q(call)
         descales = read_host_descales(call, ("q_descale", "k_descale", "v_descale"))
         return super().tidied(changed(call, **descales) if descales else call)
 
     def through_operator(self, call: Call) -> Results:
         """The operator changes no tensor, and always gives the LSE, which a backward pass may need."""
-        call = _autocast(call)
+        call = _autocast(_with_whole_q(call))
         self.check_tensors(call)
         if not is_flag(call.return_lse):
             self.refuse(call, "return_lse")

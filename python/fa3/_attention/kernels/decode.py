@@ -11,13 +11,13 @@ import torch
 from ..._base.dtypes import CPP_TYPES, STORAGE_NAMES, output_dtype
 from ..._base.plan import PlanBuilder
 from ..._base.rows import WARP_ROWS, Rows
-from ..._base.sizes import MAX_KEY_DIM, MAX_SMALL_DIM, ceil_div, round_up
+from ..._base.sizes import MAX_SMALL_DIM, ceil_div, round_up
 from ..._base.spec import Spec
 from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
 from ..problem import Problem
 from .features import Features, name_dims
-from .params import SCALE_FIELDS, fill_shared, forward_params
+from .params import SCALE_FIELDS, fill_q_tail, fill_shared, forward_params
 from .split import SLOTS_PER_WORKER, plan_merge
 from .tiles import SHARED_LIMIT
 
@@ -76,9 +76,9 @@ def _choose_tiling(key_bytes: int, crew_warps: int, spread: Spread) -> DecodeTil
     return DecodeTiling(block_keys, stages, crews // workers, workers=workers)
 
 
-def _choose_sliced_tiling(key_bytes: int, itemsize: int, crew_warps: int) -> DecodeTiling:
-    """Eight warps, each with a share of a block's loads. FP8 rows that hold V too leave room for fewer meetings."""
-    block_keys = 64 if itemsize == 1 and key_bytes <= MAX_KEY_DIM else 32 // itemsize * crew_warps
+def _choose_sliced_tiling(key_bytes: int, itemsize: int, crew_warps: int, shares_v: bool) -> DecodeTiling:
+    """Eight warps, which meet twice for each block. Rows that hold V too leave room for larger blocks."""
+    block_keys = 32 // itemsize * (2 if shares_v else crew_warps)
     tiling = DecodeTiling(block_keys, 0, 2 // crew_warps, crew_warps, slices=_SLICES)
     room = SHARED_LIMIT // tiling.crews - tiling.exchange_bytes
     return tiling._replace(stages=min(room // (tiling.block_keys * key_bytes), 4))
@@ -137,7 +137,7 @@ class DecodeVariant:
             self.title,
             "hopper/decode/kernel.cuh",
             "decode",
-            forward_params(*features.hooks),
+            forward_params(*features.hooks, shares_v=self.shares_v),
             {
                 **{name: CPP_TYPES[dtype] for name, dtype in types.items()},
                 "head_dim": self.head_dim,
@@ -175,7 +175,7 @@ def choose_decode_variant(
     head_dim, value_dim = round_up(head_dim, step), round_up(value_dim, step)
     key_bytes = bytes_of_a_key(storage, head_dim, 0 if shares_v else value_dim)
     if is_sliced:
-        tiling = _choose_sliced_tiling(key_bytes, storage.itemsize, crew_warps)
+        tiling = _choose_sliced_tiling(key_bytes, storage.itemsize, crew_warps, shares_v)
     else:
         tiling = _choose_tiling(key_bytes, crew_warps, spread)
     invariant = spread == Spread.FIXED_PARTS
@@ -200,6 +200,8 @@ def plan_decode(
     """The inputs are readable. Returns the parameters, and the kernel with any merge after it, for `launch_decode`."""
     inputs, variant, params = problem.inputs, choice.variant, choice.variant.program.params()
     fill_shared(params, problem, out, lse, inputs.group)
+    if variant.shares_v:
+        fill_q_tail(params, inputs, variant.value_dim, builder)
     params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
     params.most_parts, params.cluster_size, params.decode_queries = choice[1:]
     params.least_share = _LEAST_SHARES[inputs.k.itemsize]

@@ -18,7 +18,7 @@ from ..._jit.wgmma import define_wgmma
 from ..problem import Problem
 from .bias_squares import with_bias_in_squares
 from .features import Features, name_dims
-from .params import fill_shared, forward_params
+from .params import fill_q_tail, fill_shared, forward_params
 from .persistent import launch_persistent, plan_workers
 from .split import choose_most_parts, count_slots, plan_merge
 from .tile_queue import plan_queue
@@ -62,7 +62,7 @@ class PanelVariant:
             f"{kind} attention in panels for head dim {name_dims(self.head_dim, self.value_dim)}",
             "hopper/panels/forward.cuh",
             "panel_forward",
-            forward_params(*self.features.hooks),
+            forward_params(*self.features.hooks, shares_v=self.shares_v),
             {
                 **{name: CPP_TYPES[dtype] for name, dtype in types.items()},
                 "head_dim": self.head_dim,
@@ -134,6 +134,8 @@ def plan_panels(
     cluster_size = 2 if not (features.queued or features.split) and (row_tiles % 2 == 0 or row_tiles > 8) else 1
     params.reads_keys_once = rows <= GROUP_ROWS * max(sequences.ragged_count, 1) and packing == inputs.group
     fill_shared(params, problem, out, lse, packing)
+    if variant.shares_v:
+        fill_q_tail(params, problem.inputs, variant.value_dim, builder)
     params.most_parts, params.cluster_size, params.decode_queries = parts, cluster_size, choice.decode_queries
     main = plan_workers(params, builder, variant, streams, row_tiles, k.itemsize)
     params.k_rows, params.v_rows = Rows.of(k), Rows.of(v)

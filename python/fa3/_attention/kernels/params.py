@@ -4,11 +4,13 @@ import ctypes
 import functools
 from typing import Any
 
+from ..._base.plan import PlanBuilder
 from ..._base.rows import Packing, Rows
 from ..._base.spec import Spec, address_of
 from ..._hooks.bound import hook_fields
 from ..._hooks.cpp import Hook
 from ..._jit.tensor_map import TensorMap
+from ..inputs import Inputs
 from ..policies import bias, scores, sequences, visibility, weights
 from ..problem import Problem
 from .schedule import Schedule
@@ -48,14 +50,24 @@ def _structure(name: str, fields: Fields) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-def with_policies(name: str, fields: Fields, *hooks: Hook) -> Any:
+def with_policies(name: str, fields: Fields, *hooks: Hook, last: Fields = ()) -> Any:
     """A kernel's own parameters, and then those of the policies."""
     shared = (*sequences.FIELDS, *visibility.FIELDS, *scores.FIELDS, *weights.FIELDS, *bias.FIELDS)
-    return _structure(name, (*fields, *shared, *hook_fields(*hooks)))
+    return _structure(name, (*fields, *shared, *hook_fields(*hooks), *last))
 
 
-def forward_params(*hooks: Hook) -> Any:
-    return with_policies("ForwardParams", _FIELDS, *hooks)
+def forward_params(*hooks: Hook, shares_v: bool = False) -> Any:
+    return with_policies("ForwardParams", _FIELDS, *hooks, last=(("q_tail_rows", Rows),) * shares_v)
+
+
+def fill_q_tail(params: Any, inputs: Inputs, first_channel: int, builder: PlanBuilder) -> None:
+    """Where V lies in K, Q's channels past V's have rows of their own. `fill_shared` must come first."""
+    if inputs.q_tail is None:
+        params.q_tail_rows = Rows.of(inputs.q._replace(address=inputs.q.address + first_channel * inputs.q.itemsize))
+    else:
+        tail = builder.readable(inputs.q_tail)
+        params.q_tail_rows = Rows.of(tail)
+        params.q_units += tail.shape[3] * tail.itemsize // 16
 
 
 def fill_shared(params: Any, problem: Problem, out: Spec, lse: Spec | None, packing: int) -> None:

@@ -73,4 +73,5 @@ def plan_merge(
     """Gives the parts a workspace, and returns the launch that merges them."""
     params.workspace = WorkspaceLayout(None, slots, rows, value_dim // 4)
     params.workspace.data = builder.scratch((params.workspace.bytes,)).address
-    return Launch(combine_program(out_dtype, rows <= 16 and value_dim <= MAX_SMALL_DIM, in_order), slots)
+    is_small = rows <= 16 and value_dim <= MAX_SMALL_DIM  # each further round of a thread takes nearly 2 microseconds
+    return Launch(combine_program(out_dtype, is_small, in_order), slots)

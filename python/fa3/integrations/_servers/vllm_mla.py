@@ -40,8 +40,9 @@ class Impl(ReadingFp8, flashattn_mla.FlashAttnMLAImpl):
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Any:
         decode, scale = attn_metadata.decode, layer._k_scale if self._cache_dtype else None
         cache = (kv_c_and_k_pe_cache.view(self._cache_dtype) if self._cache_dtype else kv_c_and_k_pe_cache)[:, :, None]
+        q, q_tail = q if isinstance(q, tuple) else (q, None)
         call = Call(
-            torch.cat(q, dim=2) if isinstance(q, tuple) else q,
+            q,
             cache,
             cache[..., : self.kv_lora_rank],
             causal=True,
@@ -55,6 +56,7 @@ class Impl(ReadingFp8, flashattn_mla.FlashAttnMLAImpl):
             cache_seqlens=decode.seq_lens,
             batch_invariant=self.batch_invariant_enabled,
             v_in_k=True,  # which `forward_paged` would have to find out in each call
+            q_tail=q_tail,
         )
         return attend(call), None
 
