@@ -12,6 +12,12 @@ import torch
 
 from .shapes import Inputs
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def sample_text() -> str:
+    return "\n".join(topics[name] for name in ("execmodel", "compound", "specialnames", "types"))
+
 
 def capture(model_name: str, tokens: int) -> list[Inputs]:
     """For each layer, BF16 (batch, seq, heads, dim) tensors, after the rotary embedding."""
@@ -29,8 +35,8 @@ def capture(model_name: str, tokens: int) -> list[Inputs]:
 
     AttentionInterface.register("record", record)
     model = AutoModel.from_pretrained(model_name, attn_implementation="record", dtype=torch.float32)
-    text = "\n".join(topics[name] for name in ("execmodel", "compound", "specialnames", "types"))
-    ids = AutoTokenizer.from_pretrained(model_name)(text, return_tensors="pt", truncation=True, max_length=tokens)
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    ids = tokenizer(sample_text(), return_tensors="pt", truncation=True, max_length=tokens)
     with torch.no_grad():
         model(ids.input_ids, use_cache=False)
     return layers
@@ -39,7 +45,7 @@ def capture(model_name: str, tokens: int) -> list[Inputs]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.capture_qkv", description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a causal language model")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a causal language model")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--layers", type=int, nargs="+", help="default: five, evenly spread")
     options = parser.parse_args()
