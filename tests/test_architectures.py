@@ -45,9 +45,11 @@ def test_packing_is_not_lost_in_the_layers_that_make_their_own_mask():
     assert (verdicts["packed"], verdicts["packed_by_offsets"]) == (REFUSED, MATCHES)
 
 
-@pytest.mark.parametrize("name", ["mobilebert", "tipsv2"])
-def test_layers_that_mix_packed_documents_get_a_warning(name):
-    assert compare(name)["packed"][0] == MIXES_AND_WARNS
+@pytest.mark.parametrize(
+    ("name", "way"), [("mobilebert", "packed"), ("tipsv2", "packed"), ("glm5_next_text", "packed_by_offsets")]
+)
+def test_layers_that_mix_packed_documents_get_a_warning(name, way):
+    assert compare(name)[way][0] == MIXES_AND_WARNS
 
 
 def test_the_comparison_sees_a_wrong_mask(monkeypatch):

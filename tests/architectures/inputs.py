@@ -114,7 +114,9 @@ def alone(model):
     if not media.takes(model, "position_ids"):
         raise TypeError("it takes no positions")
     parts = zip(_tokens(1).split(DOCUMENTS, 1), _positions().split(DOCUMENTS, 1), strict=True)
-    return torch.cat([_floats(model(input_ids=part, position_ids=at))[0][0].flatten() for part, at in parts])
+    # With no mask, some families' eager attention sees the future.
+    outputs = (model(input_ids=part, position_ids=at, attention_mask=torch.ones_like(part)) for part, at in parts)
+    return torch.cat([_floats(each)[0][0].flatten() for each in outputs])
 
 
 def packed(model, **options):

@@ -13,7 +13,7 @@ from ..._hooks.masks import MaskMod
 from .batching import layers_window, through_cache
 from .calls import ModelCall, innermost
 from .keywords import check_keywords
-from .loading import knows_only_eager
+from .loading import knows_only_eager, warn_of_other_layers
 from .packing import Numbers, Offsets, Packing, given_offsets, may_wait_for, numbered, packing_of_positions
 from .pattern import LazyMask, Pattern
 
@@ -129,6 +129,9 @@ def _find_packing(pattern: Pattern, q: torch.Tensor, k: torch.Tensor, keywords: 
                 f"cu_seq_lens_q and cu_seq_lens_k are the same, but a layer has {q.shape[2]} queries and "
                 f"{k.shape[2]} keys"
             )
+        call = None if torch.compiler.is_compiling() else innermost.call
+        if call is not None and call.offsets is not None and call.packing is None and not call.is_paged:
+            warn_of_other_layers(call.config)  # no mask of ours has seen these offsets
         return offsets
     if torch.compiler.is_compiling():
         return pattern.packing

@@ -16,6 +16,7 @@ from .pattern import Pattern
 
 @dataclasses.dataclass
 class ModelCall:
+    config: Any
     tokens: tuple[int, ...] | None  # (batch, seq), or None for images and sound
     positions: torch.Tensor | None
     offsets: Offsets | None
@@ -77,7 +78,8 @@ def _describe(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mode
     has_encoder = getattr(model.config, "is_encoder_decoder", False)
     attends_across = has_encoder or given.get("encoder_hidden_states") is not None
     has_own_mask = getattr(mask := given.get("attention_mask"), "ndim", 4) != 2 and mask is not None
-    return ModelCall(tokens, positions, given_offsets(given), attends_across, "read_index" in given, has_own_mask)
+    is_paged = "read_index" in given
+    return ModelCall(model.config, tokens, positions, given_offsets(given), attends_across, is_paged, has_own_mask)
 
 
 @torch.compiler.assume_constant_result
