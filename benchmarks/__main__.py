@@ -71,7 +71,7 @@ def choose_shapes(options: argparse.Namespace) -> list[Shape]:
 def run(shapes: list[Shape], options: argparse.Namespace) -> Results:
     head_dims = {shape.head_dim for shape in shapes}
     for dtype in options.dtype:
-        fa3.precompile(dtypes=[DTYPES[dtype]], head_dims=head_dims, fp8=True, fast_softmax=dtype == "fp8")
+        fa3.precompile(dtypes=[DTYPES[dtype]], head_dims=head_dims, int8=True, fp8=True, fast_softmax=dtype == "fp8")
     results = Results(torch.cuda.get_device_name(), versions(), options.sustained)
     work = list(itertools.product(options.dtype, shapes))
     for count, (dtype, shape) in enumerate(work, 1):

@@ -9,6 +9,7 @@ _COLOURS = {
     "fa3": "#0b5cad",
     "fa3+transpose": "#7fb2e5",
     "fa3-fast": "#06325e",
+    "fa3-int8": "#8fd3c9",
     "fa3-fp8": "#2a9d8f",
     "cudnn": "#76b900",
     "upstream": "#e8833a",

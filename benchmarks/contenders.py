@@ -93,7 +93,8 @@ def contenders(dtype: torch.dtype, peers_only: bool = False) -> dict[str, Conten
     tolerance = 0.005 if dtype == torch.bfloat16 else 0.001
     field = {
         "fa3": Contender(_ours, tolerance),
-        "fa3-fp8": Contender(functools.partial(_ours, fp8=True), 0.06),  # its error includes rounding the inputs
+        "fa3-int8": Contender(functools.partial(_ours, int8=True), 0.02),  # these errors include rounding the inputs
+        "fa3-fp8": Contender(functools.partial(_ours, fp8=True), 0.045),
         "cudnn": Contender(functools.partial(_sdpa, backend=SDPBackend.CUDNN_ATTENTION), tolerance),
         "upstream": Contender(_upstream, tolerance),
     }

@@ -1,8 +1,9 @@
-"""Measures the error of each FP8 mode, and of the peers, against float64."""
+"""Measures the error of each 8-bit mode, and of the peers, against float64."""
 
 import argparse
 import itertools
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,10 +12,12 @@ import fa3
 from .check import exact_attention, relative_error
 from .contenders import contenders
 from .measure import has_hopper
+from .perplexity import MODES
 from .report import table
 from .shapes import FP8, Inputs
 
 _FP8_NAMES = ("fa3", "fa3-fast", "upstream", "cudnn")
+_QUANTIZING: dict[str, Any] = {name: options for name, options in MODES.items() if options}
 
 
 def _normal(*shape: int) -> torch.Tensor:
@@ -62,16 +65,31 @@ def same_inputs(cases: dict[str, Inputs]) -> str:
 
 
 def quantizing(title: str, cases: dict[str, Inputs], causal: bool) -> str:
-    """16-bit inputs, against float64 on those. The columns after `fp8=True` get them with per-tensor scaling."""
+    """16-bit inputs, against float64 on those. The last four columns get them with per-tensor scaling."""
     lines = []
     for label, inputs in cases.items():
         exact = exact_attention(inputs, causal)
-        ours = [fa3.forward(*inputs, causal=causal, fp8=True, fast_softmax=fast) for fast in (False, True)]
+        ours = [fa3.forward(*inputs, causal=causal, **options) for options in _QUANTIZING.values()]
         descales = tuple(float(tensor.abs().max()) / 448 for tensor in inputs)
         q, k, v = ((tensor.float() / descale).to(FP8) for tensor, descale in zip(inputs, descales, strict=True))
         cells = [f"{relative_error(out, exact):.4f}" for out in ours]
         lines.append([label, *cells, *_fp8_errors((q, k, v), causal, exact, descales)])
-    return table([title, "fp8=True", "fp8=True, fast", *_FP8_NAMES], lines)
+    return table([title, *_QUANTIZING, *_FP8_NAMES], lines)
+
+
+def on_the_cpu(cases: dict[str, Inputs]) -> str:
+    """The CPU path's error on causal attention, and in brackets its distance from the GPU's result."""
+    lines = []
+    for label, inputs in cases.items():
+        exact, cells, (q, k, v) = exact_attention(inputs, True), [], (tensor.cpu() for tensor in inputs)
+        for options in _QUANTIZING.values():
+            out, twin = (
+                fa3.forward(*inputs, causal=True, **options),
+                fa3.forward(q, k, v, causal=True, **options).cuda(),
+            )
+            cells.append(f"{relative_error(twin, exact):.4f} ({relative_error(twin, out.double()):.4f})")
+        lines.append([label, *cells])
+    return table(["captured, on the CPU", *_QUANTIZING], lines)
 
 
 def _with_outliers(length: int, head_dim: int) -> Inputs:
@@ -93,7 +111,8 @@ def main() -> None:
     print(same_inputs(spiky), end="\n\n", flush=True)
     print(quantizing("0.1% outliers", spiky, False), end="\n\n", flush=True)
     for path in options.captured:
-        print(quantizing("captured, causal", torch.load(path, map_location="cuda"), True), end="\n\n")
+        layers = torch.load(path.expanduser(), map_location="cuda")
+        print(quantizing("captured, causal", layers, True), on_the_cpu(layers), sep="\n\n", end="\n\n")
 
 
 if __name__ == "__main__":

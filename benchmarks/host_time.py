@@ -47,6 +47,7 @@ def _prefill() -> Calls:
         "ALiBi hook": lambda i: fa3.forward(*sets[i], causal=True, score_mod=alibi),
         "FP8, V transposed": lambda i: fa3.forward(*transposed[i], causal=True),
         "FP8, plain V": lambda i: fa3.forward(*narrow[i], causal=True),
+        "int8=True": lambda i: fa3.forward(*sets[i], causal=True, int8=True),
         "fp8=True": lambda i: fa3.forward(*sets[i], causal=True, fp8=True),
     }
 

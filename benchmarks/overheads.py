@@ -1,14 +1,17 @@
-"""Measures what a call costs besides its kernel: host time, first-call time, memory and the passes before FP8."""
+"""Measures what a call costs besides its kernel: host time, first-call time, memory and the passes before 8 bits."""
 
 import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
+from typing import Any
 
 import torch
 
 import fa3
 from fa3._attention.call import Call
+from fa3._attention.choice import choose_forward
 from fa3._attention.kernels.quantize import plan_quantize
 from fa3._attention.problem import check_call
 from fa3._base.plan import PlanBuilder
@@ -47,19 +50,21 @@ def extra_bytes() -> int:
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
-def _quantize(builder: PlanBuilder, q: Operand, k: Operand, v: Operand) -> Spec:
-    plan_quantize(check_call(Call(q, k, v, fp8=True)), 1, None, builder)
+def _quantize(mode: dict[str, Any], builder: PlanBuilder, q: Operand, k: Operand, v: Operand) -> Spec:
+    problem = check_call(Call(q, k, v, **mode))
+    plan_quantize(problem, choose_forward(problem, 0, builder.gpu.multiprocessors).variant.tiling.block_keys, builder)
     return builder.new((1,), torch.uint8)  # a Burst wants a result
 
 
 def bandwidth_lines(head_dim: int) -> list[list[str]]:
     q, k, v = Shape(2, 8448, 2048 // head_dim, 2048 // head_dim, head_dim, False).random_inputs(torch.bfloat16)
-    narrow, all_three = v.to(FP8), torch.stack((q, k, v))
+    narrow, both = v.to(FP8), torch.stack((k, v))
     passes = {  # with the bytes that each moves for an element of V
         "transpose_v": (lambda: fa3.transpose_v(narrow)._data, 2),
         "a copy of the same V": (narrow.clone, 2),
-        "the fp8=True pre-pass": (planned(_quantize, q, k, v), 9),
-        "a plain cast of Q, K and V": (lambda: all_three.to(FP8), 9),
+        "the int8=True pre-pass": (planned(partial(_quantize, {"int8": True}), q, k, v), 3),
+        "the fp8=True pre-pass": (planned(partial(_quantize, {"fp8": True}), q, k, v), 6),
+        "a plain cast of K and V": (lambda: both.to(FP8), 6),
     }
     timed = race({name: Burst(call) for name, (call, _) in passes.items()})
     return [

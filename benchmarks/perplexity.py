@@ -1,6 +1,6 @@
 """Prints a pretrained model's perplexity with every attention layer in each of fa3's precisions.
 
-Needs `transformers`. Without a GPU it runs fa3's CPU path, which rounds Q, K and V as the kernels do, but no weights.
+Needs `transformers`. Without a GPU it runs fa3's CPU path, which rounds as the 8-bit kernels do.
 """
 
 import argparse
@@ -15,7 +15,12 @@ from .capture_qkv import DEFAULT_MODEL, sample_text
 from .measure import has_hopper
 from .report import table
 
-MODES: dict[str, dict[str, bool]] = {"BF16": {}, "fp8=True": {"fp8": True}}
+MODES: dict[str, dict[str, bool]] = {
+    "BF16": {},
+    "int8=True": {"int8": True},
+    "fp8=True": {"fp8": True},
+    "fp8=True, fast": {"fp8": True, "fast_softmax": True},
+}
 
 
 def _attend(mode: dict[str, bool], module: Any, *tensors: torch.Tensor, **layer: Any) -> tuple[torch.Tensor, None]:

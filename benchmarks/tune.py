@@ -43,6 +43,7 @@ def neighbours(tiling: Tiling) -> Iterator[Tiling]:
     yield from (change(narrow_keys=other) for other in (32, 64, 128, keys) if other <= keys)
     yield from (change(q_register_steps=tiling.q_register_steps + step) for step in (-2, 2))
     yield from (change(deferred_keys=tiling.deferred_keys + step) for step in (-32, 32))
+    yield from (change(early_keys=tiling.early_keys + step) for step in (-32, 32))
     yield from (change(stages=tiling.stages + step) for step in (-1, 1))
     if tiling.mma_sum:
         yield from (change(emulated_eighths=min(tiling.emulated_eighths + step, 8)) for step in (-1, 1))

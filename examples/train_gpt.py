@@ -1,9 +1,10 @@
-"""Trains a small GPT on Python's own source, once with fa3 and once with PyTorch's SDPA, and compares their losses."""
+"""Trains a small GPT on Python's own source, with fa3 and with PyTorch's SDPA, and compares their losses."""
 
 import argparse
 import inspect
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,10 +13,11 @@ import fa3
 
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 WIDTH, HEADS, LAYERS = 256, 4, 4
-
-
-def with_fa3(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    return fa3.forward(q, k, v, causal=True)
+MODES: dict[str, Attention] = {
+    "fa3": partial(fa3.forward, causal=True),
+    "int8": partial(fa3.forward, causal=True, int8=True),
+    "fp8": partial(fa3.forward, causal=True, fp8=True),
+}
 
 
 def with_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -72,17 +74,16 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     for name, default in (("steps", 300), ("batch", 16), ("length", 512)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=["fa3"], help="fa3 is 16 bits")
     options = parser.parse_args()
-    runs, stride, gaps = (
-        [train(attention, options) for attention in (with_fa3, with_sdpa)],
-        max(options.steps // 6, 1),
-        [],
-    )
-    print("steps    fa3   SDPA")
+    attentions = {name: MODES[name] for name in options.modes} | {"SDPA": with_sdpa}
+    runs = [train(attention, options) for attention in attentions.values()]
+    stride, gaps = max(options.steps // 6, 1), list[float]()
+    print("steps", *(f"{name:>6}" for name in attentions))
     for end in range(stride, options.steps + 1, stride):
-        ours, theirs = (statistics.mean(losses[end - stride : end]) for losses in runs)
-        gaps.append(abs(ours / theirs - 1))
-        print(f"{end:5} {ours:6.3f} {theirs:6.3f}")
+        means = [statistics.mean(losses[end - stride : end]) for losses in runs]
+        gaps += (abs(mean / means[-1] - 1) for mean in means)
+        print(f"{end:5}", *(f"{mean:6.3f}" for mean in means))
     if not all(gap < 0.02 for gap in gaps):
         raise SystemExit("The losses differ by more than 2%")
     print(f"fa3's loss follows SDPA's within {max(gaps):.2%}.")

@@ -35,18 +35,21 @@ struct ScoreScale {
     }
     if (Traits::kInOwnUnits) return {kLog2E, scale};
     // FP8 scores stay under 2^26, so a tiny scale is as good as zero; and it would vanish in the emulated exponentials.
-    if (fabsf(scale) <= (Traits::kFp8 ? 0x1p-60f : 0.f)) return {1.f, 0.f};
+    if constexpr (Traits::kFp8) {
+      if (!Traits::kQuantized && fabsf(scale) <= 0x1p-60f) return {1.f, 0.f};
+    }
+    if (scale == 0.f) return {1.f, 0.f};
     return {fabsf(scale) * kLog2E, copysignf(1.f, scale)};
   }
 
   template <class Traits>
   CUTE_DEVICE bool needs_sign() const {
-    return !Traits::kTransforms && factor != 1.f;
+    return !Traits::kTransforms && !Traits::kQuantized && factor != 1.f;  // an INT8 Q has it already
   }
 
   template <class Traits, class Scores>
   CUTE_DEVICE void apply_sign(Scores& scores) const {
-    if (Traits::kTransforms || !any_lane(needs_sign<Traits>())) return;
+    if (Traits::kTransforms || Traits::kQuantized || !any_lane(needs_sign<Traits>())) return;
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) scores.data()[i] *= factor;
   }

@@ -15,6 +15,13 @@ struct Peaks {
   float value[2];
 };
 
+// How the scores of an INT8 multiply come. A seeded one adds its integers to the bits of kSeed, so that they are floats
+// already: kSeed plus the score. That spares a conversion for each.
+enum class Integers { kNone, kPlain, kSeeded };
+constexpr float kSeed = 0x1.8p23f;
+
+CUTE_DEVICE float from_integer(float bits) { return __int2float_rn(__float_as_int(bits)); }
+
 // `total` is the whole row's sum; it is zero when the row saw no key.
 CUTE_DEVICE float normalizer(float total) { return total == 0.f ? 0.f : __fdividef(1.f, total); }
 
@@ -29,14 +36,19 @@ struct alignas(8) RowWeight {
 
 // A score's weight is 2^(gain (score - top) + kOffset). `top` follows the maximum lazily: it stays put until a weight
 // would pass 2^(kOffset + kSlack), which is all that the weights' type holds.
-template <class Element>
+//
+// Integer scores count in a unit that changes with each block and row. The gain is then part of that, and peaks, tops
+// and limits are already exponents.
+template <class Element, Integers Kind = Integers::kNone>
 struct Softmax {
+  static constexpr bool kInUnits = Kind != Integers::kNone, kSeeded = Kind == Integers::kSeeded;
   static constexpr float kOffset = sizeof(Element) == 1 ? 6.f : 3.f;
   static constexpr float kUnit = 1.f / (1 << int(kOffset));
   static constexpr float kSlack = sizeof(Element) == 1 ? 2.8f : 12.f;
   static constexpr float kPeakMargin = 4.f;  // less is more exact, but slows rows of plain noise
 
   float gain;
+  float unit[2], zero[2];  // an integer score stands for score * unit + zero
   float top[2];
   float bias[2];   // a weight's exponent is score * gain + bias
   float limit[2];  // the smallest score that calls for a new top
@@ -46,7 +58,7 @@ struct Softmax {
 
   template <class Scores>
   CUTE_DEVICE void start(Scores& scores, float tile_gain) {
-    gain = tile_gain;
+    gain = kInUnits ? 1.f : tile_gain;
     Peaks const peaks = exact_peaks(scores);
     highest = peaks;
     CUTE_UNROLL
@@ -65,8 +77,32 @@ struct Softmax {
   }
 
   template <class Scores>
-  static CUTE_DEVICE Peaks exact_peaks(Scores const& scores) {
-    return fold(scores, [](float a, float b) { return fmaxf(a, b); });
+  CUTE_DEVICE Peaks exact_peaks(Scores const& scores) const {
+    return from_units(fold(scores, [](float a, float b) { return fmaxf(a, b); }));
+  }
+
+  // Of scores as an INT8 multiply left them.
+  template <class Scores>
+  CUTE_DEVICE Peaks integer_peaks(Scores const& scores) const {
+    Peaks const peaks = fold(scores, larger_bits);
+    return from_units(kSeeded ? peaks : Peaks{from_integer(peaks.value[0]), from_integer(peaks.value[1])});
+  }
+
+  CUTE_DEVICE void set_unit(int r, float value) { unit[r] = value, zero[r] = value * -kSeed; }
+  CUTE_DEVICE float score_gain(int r) const { return kInUnits ? unit[r] : gain; }
+  CUTE_DEVICE float score_bias(int r) const { return kSeeded ? bias[r] + zero[r] : bias[r]; }
+
+  // Beside the seed an exponent is rounded to about one unit, which must not make a weight overflow.
+  CUTE_DEVICE bool is_coarse() const { return kSeeded && fmaxf(unit[0], unit[1]) > 0x1p-6f; }
+
+  // Takes the seed out again if the unit is coarse, and tells whether it did.
+  template <class Scores>
+  CUTE_DEVICE bool unseed_if_coarse(Scores& scores) {
+    if (!kSeeded || !any_lane(is_coarse())) return false;
+    CUTE_UNROLL
+    for (int i = 0; i < size(scores); ++i) scores.data()[i] -= kSeed;
+    zero[0] = zero[1] = 0.f;
+    return true;
   }
 
   // Hopper has a three-way maximum for integers only. On the bits of floats it errs only when all are negative, which
@@ -122,6 +158,11 @@ struct Softmax {
   }
 
  private:
+  CUTE_DEVICE Peaks from_units(Peaks peaks) const {
+    if (kSeeded) return {fmaf(peaks.value[0], unit[0], zero[0]), fmaf(peaks.value[1], unit[1], zero[1])};
+    return kInUnits ? Peaks{__fmul_rn(peaks.value[0], unit[0]), __fmul_rn(peaks.value[1], unit[1])} : peaks;
+  }
+
   template <class Scores, class Combine>
   static CUTE_DEVICE Peaks fold(Scores const& scores, Combine combine) {
     constexpr int half = kColumnsPerThread<Scores> / 2;
@@ -169,9 +210,11 @@ struct Softmax {
     if (!huge) return;
     CUTE_UNROLL
     for (int c = 0; c < kColumnsPerThread<Scores>; ++c) {
-      scores(0, c) -= top[0];
-      scores(1, c) -= top[1];
+      Peaks const own = from_units({scores(0, c), scores(1, c)});
+      scores(0, c) = own.value[0] - top[0];
+      scores(1, c) = own.value[1] - top[1];
     }
+    unit[0] = unit[1] = 1.f, zero[0] = zero[1] = 0.f;
   }
 };
 

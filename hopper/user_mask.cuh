@@ -60,10 +60,24 @@ struct UserMask {
       CUTE_UNROLL
       for (int c = 0; c < Queries / 4; ++c) {
         RowPlace const row{int(first.token + threadIdx.x % 4 * 2 + c / 2 * 8 + c % 2), first.head};
-        uint32_t const bits = words(batch, row, key)[key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2);
+        uint32_t const bits = bits_from(batch, row, key);
         found[0] |= (bits & 1) << c, found[1] |= (bits >> 2 & 1) << c;
       }
     }
+  }
+
+  // For one score, where the summary leaves it open.
+  CUTE_DEVICE bool shows(int batch, RowPlace row, int key) const {
+    if constexpr (kHasFunction) return is_visible<Traits>(params, batch, row, key);
+    return bits_from(batch, row, key) & 1;
+  }
+
+  // The two bits of the summary that cover a score.
+  CUTE_DEVICE uint32_t state(int batch, RowPlace row, uint32_t key) const {
+    int const bands = kHasFunction ? mask.rows / kBandRows : ceil_div(mask.rows, kBandRows);
+    int const band = ::min(row.token / kBandRows, bands - 1);
+    auto const* cells = static_cast<uint8_t const*>(mask.cells);
+    return cells[(plane(batch, row.head) * bands + band) * mask.groups + group(key)] >> key / 64 % 2 * 2 & 0b11;
   }
 
   // Whether the block at `key` has kSomeVisible or kSomeHidden for these tokens and heads. It may claim too much.
@@ -89,11 +103,9 @@ struct UserMask {
     return static_cast<uint32_t const*>(mask.bits) + (line * mask.groups + group(key)) * 4;
   }
 
-  // The two bits of the summary that cover a score.
-  CUTE_DEVICE uint32_t state(int batch, RowPlace row, uint32_t key) const {
-    int const bands = mask.rows / kBandRows, band = ::min(row.token / kBandRows, bands - 1);
-    auto const* cells = static_cast<uint8_t const*>(mask.cells);
-    return cells[(plane(batch, row.head) * bands + band) * mask.groups + group(key)] >> key / 64 % 2 * 2 & 0b11;
+  // The lowest bit is the key's, and the third is that of the eighth key after it.
+  CUTE_DEVICE uint32_t bits_from(int batch, RowPlace row, uint32_t key) const {
+    return words(batch, row, key)[key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2);
   }
 
   // The bits of this thread's 16 columns out of 64. The function counts only where the summary leaves them open.

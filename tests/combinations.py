@@ -61,6 +61,9 @@ if __name__ == "__main__":
     for seed in SEEDS:
         arguments, options = random_call(seed, "cuda")
         (fa3.forward if len(arguments) == 3 else fa3.forward_varlen)(*arguments, return_lse=True, **options)
+        if options["fp8"]:
+            options |= {"fp8": False, "int8": True}
+            (fa3.forward if len(arguments) == 3 else fa3.forward_varlen)(*arguments, return_lse=True, **options)
     for queries, keys in ((3, 13), (5, 1001)):
         inputs = (tensor.cuda() for tensor in make_inputs("cpu", queries=queries, keys=keys))
         fa3.forward(*inputs, mask=(torch.rand(queries, keys) < 0.5).cuda())

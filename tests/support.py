@@ -19,7 +19,8 @@ from fa3._hooks.record import record
 ROOT = Path(__file__).parents[1]
 BF16, FP16, FP8, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 TOLERANCE = {BF16: 0.005, FP16: 0.001, FP8: 0.03}
-QUANTIZED_TOLERANCE = 0.06  # rounding Q, K, V and the weights costs 2.7% each
+INT8_TOLERANCE = 0.02
+QUANTIZED_TOLERANCE = 0.05  # rounding V and the weights costs 2.7% each, and Q and K 1.3% together
 _LSE_SLACK = (1e-4, 1e-5)  # absolute and relative
 # An FP8 row may be summed from rounded weights, each up to 1/16 off; its scores are summed in 14 bits.
 FP8_LSE_SLACK = (0.1, 1e-3)
@@ -170,8 +171,10 @@ def check(q, k, v, *offsets, tolerance=None, **options):
     options = for_fa3(options)
     want, want_lse = (ragged_reference if offsets else reference)(q, k, v, *offsets, **features)
     out, lse = (fa3.forward_varlen if offsets else fa3.forward)(q, k, v, *offsets, return_lse=True, **options)
-    quantized = options.get("fp8") and q.dtype != FP8
-    tolerance = tolerance or (QUANTIZED_TOLERANCE if quantized else TOLERANCE[q.dtype])
+    quantized = options.get("int8") or (options.get("fp8") and q.dtype != FP8)
+    tolerance = tolerance or (
+        INT8_TOLERANCE if options.get("int8") else QUANTIZED_TOLERANCE if quantized else TOLERANCE[q.dtype]
+    )
     lse_slack = None if quantized else FP8_LSE_SLACK if q.dtype == FP8 else _LSE_SLACK
     compare((out, lse), (want, want_lse), tolerance, lse_slack, options.get("softcap"))
     return out, lse

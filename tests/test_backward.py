@@ -410,6 +410,8 @@ def test_memcheck_is_clean():
 @pytest.mark.slow
 def test_the_training_example(device):
     small = ("--steps", 6, "--batch", 2, "--length", 64) if device == "cpu" else ()
-    printed = run_python(ROOT / "examples" / "train_gpt.py", "--device", device, *small)[0]
+    printed = run_python(
+        ROOT / "examples" / "train_gpt.py", "--device", device, "--modes", "fa3", "int8", "fp8", *small
+    )[0]
     print(printed)
     assert "follows SDPA's" in printed

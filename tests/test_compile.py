@@ -16,6 +16,7 @@ from fa3._attention.kernels.learned import LearnedVariant
 from fa3._attention.kernels.panels import PanelVariant
 from fa3._attention.kernels.panels_backward import PanelPass, panel_backward_program, panel_tiling
 from fa3._attention.kernels.quantize import quantize_programs
+from fa3._attention.kernels.seen_keys import seen_keys_program
 from fa3._attention.kernels.short import choose_short_variant
 from fa3._attention.kernels.split import combine_program
 from fa3._attention.kernels.tile_queue import queue_program
@@ -106,10 +107,23 @@ PROGRAMS = [
         for dim in HEAD_DIMS
         for dtype, causal, *flags in MODES
         for short_rows in (False, True)
+        if not (flags[0] and dim == 256)
     ),
     *(choose_variant(*mode).program for mode in FEATURE_MODES),
-    *(program for dim in HEAD_DIMS for dtype in (BF16, FP16) for program in quantize_programs(dtype, dim, dim)),
-    *quantize_programs(BF16, 128, 128, ragged=True),
+    *(
+        program
+        for dim in HEAD_DIMS
+        for dtype in (BF16, FP16)
+        for program in quantize_programs(dtype, dim, dim, 128)[::2]
+    ),
+    *quantize_programs(BF16, 128, 128, 128, ragged=True)[::2],
+    *quantize_programs(FP16, 128, 0, 128),
+    quantize_programs(BF16, 64, 64, 192)[1],
+    *(
+        choose_variant(dtype, dim, dim, Features(causal=causal), int8=True).program
+        for dtype, dim, causal in ((BF16, 64, False), (BF16, 128, False), (FP16, 128, True))
+    ),
+    seen_keys_program(Features(ragged=True, masked=True, bias=BF16)),
     *(transpose_program(dim) for dim in HEAD_DIMS),
     transpose_program(72, ragged=True),
     *(queue_program(ragged=True, paged=True, invariant=invariant) for invariant in (False, True)),
@@ -180,7 +194,9 @@ SPILLING = [
     (short(64), 8),
     (short(128), 16),
     (choose_decode_variant(BF16, BF16, 256, 256, Features(paged=True)).program, 48),
-    (quantize_programs(BF16, 128, 128, packed=True)[0], 16),
+    *((quantize_programs(BF16, dim, dim, 128)[1], 8) for dim in (128, 256)),
+    (choose_variant(BF16, 256, 256, Features(causal=True), True).program, 112),  # while it parks the output
+    (choose_variant(BF16, 256, 256, int8=True).program, 8),
 ]
 # NVRTC 13.5 misses the budgets of these, with so many bytes. Any more is a failure there too.
 MISSES_OF_NVRTC_13_5 = {short(64).title: 12, short(128).title: 60}

@@ -130,12 +130,67 @@ def test_a_refill_lets_no_bad_call_through(stand_in, k_shape, v_shape):
         fa3.forward(q, torch.empty(k_shape, dtype=BF16), torch.empty(v_shape, dtype=BF16))
 
 
+def _server_step(kind, requests, tokens, changes=None):
+    """Its tensors hold nothing, as only the launches are looked at."""
+
+    def integers(*shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    dim, storage = 576 if kind == "mla" else 64, FP8 if kind == "descales" else BF16
+    q, cache = torch.empty(tokens, 8, dim, dtype=BF16), torch.empty(4, 16, 1, dim, dtype=storage)
+    call = {"q": q, "k_cache": cache, "v_cache": cache[..., :512], "page_table": integers(requests, 500)}
+    call |= {"cache_seqlens": integers(requests), "cu_seqlens_q": integers(requests + 1)}
+    call |= {"max_seqlen_q": tokens - requests + 1, "causal": True}
+    own = {
+        "out": {"out": torch.empty_like(q), "return_lse": True, "sinks": torch.empty(8, dtype=torch.float16)},
+        "lse": {"return_lse": True, "causal": integers(requests), "window_size": (100, 100)},
+        "descales": {"k_descale": torch.empty(requests, 1), "v_descale": torch.empty(1)},
+        "invariant": {"batch_invariant": True},
+        "copies": {"q": torch.empty(tokens, 8, 2 * dim, dtype=BF16)[..., ::2]},
+    }
+    results = fa3.forward_paged(**call | own.get(kind, {}) | (changes or {}))
+    return [(x.shape, x.stride()) for x in (results if isinstance(results, tuple) else [results])]
+
+
+@pytest.mark.parametrize("kind", ["plain", "out", "lse", "descales", "invariant", "mla", "copies"])
+def test_batches_of_about_one_size_share_the_plan_that_each_would_get(stand_in, checks, kind):
+    pick = random.Random(0)
+    steps = [
+        (requests, requests + pick.choice([0, pick.randint(130, 300)]))
+        for requests in pick.choices(range(65, 96), k=60)
+    ]
+    results = [_server_step(kind, *step) for step in steps]
+    assert len(checks) == len(set(steps)) if kind == "copies" else len(checks) < 16
+    shared = _without_addresses(stand_in.launches)
+    stand_in.launches.clear()
+    for step, result in zip(steps, results, strict=True):
+        forget_plans()
+        assert _server_step(kind, *step) == result
+    assert shared == _without_addresses(stand_in.launches)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "bad"),
+    [
+        ("plain", "cache_seqlens", torch.zeros(70, dtype=torch.int32)),
+        ("plain", "cu_seqlens_q", torch.zeros(71, dtype=torch.int32)),
+        ("plain", "max_seqlen_q", -1),
+        ("out", "out", torch.empty(300, 8, 64, dtype=BF16)),
+        ("descales", "k_descale", torch.empty(70, 1)),
+    ],
+)
+def test_a_shared_plan_lets_no_bad_call_through(stand_in, kind, name, bad):
+    _server_step(kind, 70, 300)
+    with pytest.raises(ValueError, match=name):
+        _server_step(kind, 71, 301, {name: bad})
+
+
 def test_plans_are_bounded_and_keep_no_tensor(stand_in, monkeypatch):
     monkeypatch.setattr(operation, "MOST_PLANS", 10)
     inputs = make_inputs("cpu", queries=1)
     for step in range(30):
         fa3.forward(*inputs, softcap=step + 1)
-    assert len(FORWARD._plans) == len(FORWARD._refills._by_family) == 10
+    assert len(FORWARD._plans) == len(FORWARD.refills._by_family) == 10
 
     def holds_tensor(value):
         return isinstance(value, torch.Tensor) or (isinstance(value, tuple) and any(map(holds_tensor, value)))

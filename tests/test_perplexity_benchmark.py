@@ -16,4 +16,4 @@ def test_bf16_gives_the_models_own_perplexity_and_fp8_departs_from_it(window):
         own = float(model(windows, labels=windows).loss.exp())
     found = measure(model, windows)
     assert found["BF16"] == (pytest.approx(own, rel=0.005), 0)
-    assert 1e-4 < found["fp8=True"][1] < 0.1
+    assert 1e-5 < found["int8=True"][1] < found["fp8=True"][1] < 0.1

@@ -49,7 +49,15 @@ def test_dense_and_ragged_calls(stand_in, precompiled, seed):
     features = [name for name in (*OPTIONS, "backward", "deterministic", "precise_gradients") if pick.random() < 0.3]
     features += ["dropout"] * (seed % 5 == 0)
     fp8, fast = pick.random() < 0.3, pick.random() < 0.3
-    fa3.precompile(dtypes=[dtype], head_dims=[dims], causal=causal, features=features, fp8=fp8, fast_softmax=fast)
+    fa3.precompile(
+        dtypes=[dtype],
+        head_dims=[dims],
+        causal=causal,
+        features=features,
+        int8=seed % 2 == 0,
+        fp8=fp8,
+        fast_softmax=fast,
+    )
     trains = dtype != FP8 and bool({"backward", "deterministic", "precise_gradients"} & set(features))
     for _ in range(60):
         batch, kv_heads, queries, keys = size(pick, 40), size(pick, 16), size(pick, 3000), size(pick, 20000)
@@ -57,6 +65,7 @@ def test_dense_and_ragged_calls(stand_in, precompiled, seed):
         shapes = ((queries, heads, dims[0]), (keys, kv_heads, dims[0]), (keys, kv_heads, dims[1]))
         inputs = [empty(*lead, *shape, dtype=dtype).requires_grad_(trains) for shape in shapes]
         options = random_options(pick, features, causal, batch, heads, keys) | {"fp8": fp8 and pick.random() < 0.5}
+        options["int8"] = seed % 2 == 0 and dtype != FP8 and not options["fp8"] and pick.random() < 0.5
         options["fast_softmax"] = fast and (options["fp8"] or dtype == FP8) and pick.random() < 0.5
         options |= {name: name in features for name in ("deterministic", "precise_gradients")}
         options["dropout_p"] = 0.1 * ("dropout" in features)

@@ -1,15 +1,17 @@
-"""`fp8=True` on 16-bit inputs."""
+"""`fp8=True` on 16-bit inputs, and the quantiser that it shares with `int8=True`."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
 import fa3
-from support import BF16, FP8, FP16, all_head_dims, both_masks, check, error, full, make_inputs, reference
+from support import BF16, FP8, FP16, all_head_dims, both_masks, check, error, full, make_inputs, make_ragged, reference
 from support import QUANTIZED_TOLERANCE as TOLERANCE
 
 pytestmark = pytest.mark.usefixtures("whole_tiles")
+both_modes = pytest.mark.parametrize("mode", ["int8", "fp8"])
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
@@ -50,6 +52,18 @@ def test_rows_that_see_no_key_get_no_mean(device):
     q, k, v = make_inputs(device, queries=300, keys=20, data="biased")
     out, lse = check(q, k, v, causal=True, fp8=True, tolerance=TOLERANCE)
     assert (out[:, :280] == 0).all() and (lse[..., :280] == -math.inf).all()
+
+
+@all_head_dims
+@pytest.mark.parametrize("keys", [1000, 40000])
+def test_scores_too_large_for_the_seed_keep_their_order(device, dim, keys):
+    q, k, v = make_inputs(device, queries=100, keys=keys, dim=dim)
+    best = torch.randint(keys, (100,), device=device)
+    q = k[:, best]
+    for mode, scale in itertools.product(("int8", "fp8"), (3.0, 300.0, 1e12)):
+        out, lse = fa3.forward(q, k, v, softmax_scale=scale, return_lse=True, **{mode: True})
+        want, want_lse = reference(q, k, v, softmax_scale=scale)
+        assert error(out, want) < TOLERANCE and error(lse, want_lse) < 0.01
 
 
 @all_head_dims
@@ -109,3 +123,60 @@ def test_the_cpu_rounds_as_the_gpu_does(dim):
     want, want_lse = reference(q, k, v, softmax_scale=8.0)
     assert error(lse.cpu(), cpu_lse) < error(lse, want_lse) / 4
     assert error(out.cpu(), cpu_out) < error(out, want) / 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"fp8": True}, {"fp8": True, "fast_softmax": True}, {"int8": True}], ids=str)
+@all_head_dims
+def test_the_cpu_rounds_the_weights_too(options, dim):
+    inputs = make_inputs("cuda", queries=1300, heads=4, kv_heads=2, dim=dim)
+    out, cpu_out = (fa3.forward(*(x.to(at) for x in inputs), causal=True, **options) for at in ("cuda", "cpu"))
+    assert error(out.cpu(), cpu_out.double()) < error(out, reference(*inputs, causal=True)[0]) / 3
+
+
+def hiding(form, device):
+    """Options that leave 150 queries only some of 1,500 keys, and which keys those are."""
+    keys = torch.arange(1500, device=device)
+    seen = keys >= 1250 if form == "window" else (keys % 500 < 40) | (keys == 777)
+    rows = seen & (torch.rand(4, 150, 1500, device=device) < 0.7)
+    options = {
+        "window": {"window_size": (100, 0)},
+        "padding": {"mask": seen},
+        "rows": {"mask": rows},
+        "function": {"mask": seen, "given_mask": lambda batch, head, query, key: (key % 500 < 40) | (key == 777)},
+        "bias": {"bias": torch.zeros(rows.shape, device=device).masked_fill(~rows, -math.inf)},
+    }
+    return options[form], seen
+
+
+@both_modes
+@pytest.mark.parametrize("form", ["window", "padding", "rows", "function", "bias"])
+@pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
+def test_hidden_keys_set_no_mean_and_no_scale(device, mode, form, ragged):
+    (options, seen), sizes = hiding(form, device), {"heads": 4, "kv_heads": 2}
+    if ragged:
+        q, k, v, *offsets = make_ragged(device, BF16, [150, 150], [1500, 1500], **sizes)
+    else:
+        (q, k, v), offsets = make_inputs(device, batch=2, queries=150, keys=1500, **sizes), ()
+    k, v = k + 4 * torch.randn_like(k[..., :1, :, :] if ragged else k[:, :1]), v + 2
+    hidden = ~seen.repeat(1 + ragged)[:, None, None]
+    others = [(x, x.where(~hidden, 300 * torch.randn_like(x) - 1000)) for x in (k, v)]
+    outs = [check(q, *pair, *offsets, **options, **{mode: True})[0] for pair in zip(*others, strict=True)]
+    assert torch.equal(*outs)
+
+
+@both_modes
+def test_a_mean_that_only_later_keys_have_is_left_in(device, mode):
+    q, k, v = make_inputs(device, queries=1600)
+    k[:, 384:] += 50
+    v[:, 384:] += 50
+    out, want = fa3.forward(q, k, v, causal=True, **{mode: True}), reference(q, k, v, causal=True)[0]
+    assert error(out[:, :384], want[:, :384]) < TOLERANCE
+
+
+@both_modes
+def test_tiny_values(device, mode):
+    q, k, v = make_inputs(device)
+    check(q, k, v * 1e-30, **{mode: True})
+    check(q * 1e30, k * 1e-30, v, **{mode: True})
+    check(q * 1e15, k * 1e15, v, softmax_scale=1e-31, **{mode: True})

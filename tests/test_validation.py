@@ -56,6 +56,8 @@ BAD_CALLS = [
     ({"causal": "yes"}, TypeError, "causal must be True or False, got 'yes'"),
     ({"return_lse": None}, TypeError, "return_lse must be True or False"),
     ({"fp8": 1}, TypeError, "fp8 must be True or False"),
+    ({"int8": 0}, TypeError, "int8 must be True or False"),
+    ({"int8": True, "fp8": True}, ValueError, "int8=True.*fp8=True.*only one"),
     ({"fast_softmax": True}, ValueError, "fast_softmax=True needs.*fp8=True"),
     ({"softmax_scale": math.nan}, ValueError, "softmax_scale must be finite"),
     ({"softmax_scale": 1e39}, ValueError, "softmax_scale must be finite and at most"),

@@ -61,12 +61,19 @@ def _contender(layers: list[Any], depth: int, steps: list[list[Any]]) -> Callabl
     return replay
 
 
+def _forget_steps() -> None:
+    """A server's steps seldom repeat. But once it has run for a while, it has met batches of about each size."""
+    by_size = FORWARD.refills.by_size.copy()
+    FORWARD.forget_plans()
+    FORWARD.refills.by_size.update(by_size)
+
+
 def _race(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """Milliseconds on the host's clock."""
     samples = {name: list[float]() for name in contenders}
     for turn in range(rounds):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            FORWARD.forget_plans()  # a server's steps seldom repeat
+            _forget_steps()
             torch.cuda.synchronize()
             start = time.perf_counter()
             contenders[name]()

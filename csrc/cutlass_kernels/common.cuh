@@ -35,6 +35,14 @@ CUTE_DEVICE uint32_t opaque(uint32_t value) {
 // Tells the compiler that all lanes agree, so that what depends on the value can live in uniform registers.
 CUTE_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Over runs of so many neighbouring lanes. Each of them gets the sum.
+template <int Lanes = 32, class Number>
+CUTE_DEVICE Number sum_over_warp(Number value) {
+  CUTE_UNROLL
+  for (int distance = 1; distance < Lanes; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
 template <class Number>
 CUTE_DEVICE Number sum_through_lane(Number value) {
   int const lane = lane_index();

@@ -49,6 +49,14 @@ CUTE_DEVICE void load_tile(TensorMap const& map, Origin from, Tile& to, FullBarr
   }
 }
 
+CUTE_DEVICE void prefetch_panel(TensorMap const& map, TileOrigin from) {
+  SM90_TMA_LOAD_4D::PREFETCH::copy(&map, from.column, from.row, from.head, from.batch);
+}
+
+CUTE_DEVICE void prefetch_panel(TensorMap const& map, RaggedOrigin from) {
+  SM90_TMA_LOAD_5D::PREFETCH::copy(&map, from.column, from.row, from.head, from.end, kRaggedRewind);
+}
+
 CUTE_DEVICE void store_panel(TensorMap const& map, void const* from, TileOrigin to, CacheHint hint) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4, %5}], [%1], %6;"
                :

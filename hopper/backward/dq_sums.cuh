@@ -27,6 +27,16 @@ struct StagedDq {
 
   template <class Values>
   CUTE_DEVICE void stage(uint32_t nth, int panel, Values const& values, int first_row) const {
+    write(panel, values, first_row);
+    publish_as_warp(full(nth, panel));
+  }
+
+  CUTE_DEVICE FullBarrier& full(uint32_t nth, int panel) const {
+    return shared.dq_ring.full[panel_at<Traits>(nth, panel).stage];
+  }
+
+  template <class Values>
+  CUTE_DEVICE void write(int panel, Values const& values, int first_row) const {
     int const lane = lane_index();
     uint32_t const first = cast_smem_ptr_to_uint(shared.dq[panel % 2]) + (first_row + lane / 4) * Sums::kRowBytes +
                            Sums::swizzle(lane / 4) * 32 + lane % 4 * 8;
@@ -36,7 +46,6 @@ struct StagedDq {
       uint32_t const address = (first ^ swizzled * 32) + (unit - swizzled) * 32 + 8 * r * Sums::kRowBytes;
       *static_cast<float2*>(__cvta_shared_to_generic(address)) = {values(r, 2 * unit), values(r, 2 * unit + 1)};
     }
-    publish_as_warp(shared.dq_ring.full[panel_at<Traits>(nth, panel).stage]);
   }
 };
 

@@ -174,14 +174,14 @@ class NarrowConsumer {
     meanwhile();
     staged_dq.acquire(count - 1, 0);
     wait_for_product<0>(dq);
-    stage_trailing(dq);
+    write_trailing(dq);
+    publish_as_warp(staged_dq.full(count - 1, 0));
   }
 
   // The very first visit has none before it. Its dQ is of whatever the buffers hold, and goes nowhere.
   CUTE_DEVICE void multiply_halves(Gradients& block) {
     compute_gradients<0>(block);
     block.pack_weights(params);
-    publish_gradients();
     Dq dq;
     if (has_trailing_dq()) shared.ds_ring.wait(ds_at(count - 1));
     issue_trailing(dq);
@@ -189,8 +189,11 @@ class NarrowConsumer {
     issue_dk(block);
     if (has_trailing_dq()) staged_dq.acquire(count - 1, 0);
     wait_for_product<2>(dq);
-    if (has_trailing_dq()) stage_trailing(dq);
+    if (has_trailing_dq()) write_trailing(dq);
     finish_sums();
+    // A fence waits long for a busy shared memory, so one serves both.
+    publish_gradients();
+    if (has_trailing_dq() && elect_one_sync()) staged_dq.full(count - 1, 0).arrive();
   }
 
   CUTE_DEVICE void issue_dv(Gradients& block) { issue_sums(dv, block.weights, shared.dout[stage.stage]); }
@@ -225,10 +228,10 @@ class NarrowConsumer {
     issue_dq<Traits>(dq, ds_tile(count - 1), shared.k[trailing_keys().stage], first_dq_row(), 0);
   }
 
-  CUTE_DEVICE void stage_trailing(Dq const& dq) {
+  CUTE_DEVICE void write_trailing(Dq const& dq) {
     arrive_as_warp(shared.ds_ring.empty[ds_at(count - 1).stage]);
     release_keys();
-    staged_dq.stage(count - 1, 0, dq, first_dq_row() + 16 * warp);
+    staged_dq.write(0, dq, first_dq_row() + 16 * warp);
   }
 
   CUTE_DEVICE void release_keys() {

@@ -73,8 +73,7 @@ CUTE_DEVICE void prepare_backward(Params const& params) {
   float delta = 0.f;
   CUTE_UNROLL
   for (int i = 0; i < lane_units; ++i) delta += dot<typename Config::Element>(outs[i], douts[i]);
-  CUTE_UNROLL
-  for (int distance = 1; distance < row_lanes; distance *= 2) delta += __shfl_xor_sync(kAllLanes, delta, distance);
+  delta = sum_over_warp<row_lanes>(delta);
   if (present && has_delta) delta = static_cast<float const*>(params.exact_delta)[index];
   bool const empty = lse == minus_infinity(), is_coarse = __syncthreads_or(!empty && fabsf(lse) > kCoarseLse);
   auto& stats = scratch.stats(scratch.block(head, nth));

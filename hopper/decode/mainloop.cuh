@@ -32,7 +32,7 @@ class DecodeWarp {
     for (int i = 0; i < stages; ++i) pages[i] = loader.look_up(crew + i * stride);
     // Small loads go first, or they would wait behind the large ones.
     queries.load(params, own);
-    describe_scales<Traits>(own, params, tile.kv_head);
+    describe_scales<Traits>(own, params);
     CUTE_UNROLL
     for (int i = 0; i < stages - 1; ++i) loader.load_block(crew + i * stride, pages[i], blocks.k[i], blocks.v[i]);
     meanwhile();

@@ -14,6 +14,7 @@ struct Epilogue {
   using Io = RowsIo<Traits, Params>;
   using Panel = typename Io::Panel;
   static constexpr int kPanelColumns = Io::kPanelColumns;
+  static constexpr bool kAddsMeans = Traits::kQuantized && Traits::kFp8;  // of V
 
   Params const& params;
   typename Traits::Shared& shared;
@@ -43,7 +44,7 @@ struct Epilogue {
     float2 const* means = own_means(tile);
     stage_rows([&](int r, int c) {
       float2 pair{values(r, c) * scale[r], values(r, c + 1) * scale[r]};
-      if constexpr (Traits::kQuantized) {
+      if constexpr (kAddsMeans) {
         float2 const mean = means[2 * c];
         pair = {fmaf(mean.x, share[r], pair.x), fmaf(mean.y, share[r], pair.y)};
       }
@@ -55,8 +56,7 @@ struct Epilogue {
   // Called a step ahead of store(), which would otherwise wait for V's means, the sinks or the parts before.
   CUTE_DEVICE void prefetch(WorkTile const& tile) const {
     auto fetch = [](void const* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
-    if (Traits::kQuantized)
-      fetch(for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kValueDim);
+    if (kAddsMeans) fetch(for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kValueDim);
     if (Traits::kSinks) fetch(sink_address(params, tile.head));
     if constexpr (Traits::kInvariant) {
       if (!tile.split.is_folded() || tile.split.part == 0 || seat.row() >= rows_in<Traits>(tile, params)) return;
@@ -80,7 +80,7 @@ struct Epilogue {
 
   // What the quantiser took out of V.
   CUTE_DEVICE float2 const* own_means(WorkTile const& tile) const {
-    if (!Traits::kQuantized) return nullptr;
+    if (!kAddsMeans) return nullptr;
     return reinterpret_cast<float2 const*>(for_head(params.v_means, tile.batch, tile.kv_head)) + lane_index() % 4;
   }
 
@@ -95,16 +95,14 @@ struct Epilogue {
       int const row = seat.row() + fragment_row(r);
       RowWeight weight = softmax.weight(r, row_total(softmax, r));
       if (row >= rows) continue;
-      if (Traits::kQuantized) weight.peak += stored_lse(tile, place(tile, fragment_row(r))) / kLn2;
+      if (Traits::kQuantized) weight.peak += shift(tile, r) / kLn2;
       workspace.weight(slot, row) = weight;
       auto* const to = reinterpret_cast<float2*>(workspace.sums(slot, row)) + lane_index() % 4;
       float2 const* means = own_means(tile);
       CUTE_UNROLL
       for (int c = 0; c < Traits::kValueDim / 4; c += 2) {
-        float2 const mean = Traits::kQuantized ? means[2 * c] : float2{};
-        auto sum = [&](float value, float mean) {
-          return Traits::kQuantized ? fmaf(mean, weight.total, value) : value;
-        };
+        float2 const mean = kAddsMeans ? means[2 * c] : float2{};
+        auto sum = [&](float value, float mean) { return kAddsMeans ? fmaf(mean, weight.total, value) : value; };
         to[2 * c] = {sum(values(r, c) * scale, mean.x), sum(values(r, c + 1) * scale, mean.y)};
       }
     }
@@ -150,7 +148,6 @@ struct Epilogue {
     finish_rows(tile, [&](int r) { return ends[r].lse; });
   }
 
-  // Before the LSE takes the place of what the quantiser left there.
   CUTE_DEVICE void store_maxima(WorkTile const& tile, RowSoftmax const& softmax) const {
     static_assert(!Traits::kSplit);
     CUTE_UNROLL
@@ -158,8 +155,7 @@ struct Epilogue {
       RowPlace const row = place(tile, fragment_row(r));
       float const largest = softmax.largest_score(r);
       if (lane_index() % 4 != 0 || row.token >= tile.sequence.queries) continue;
-      float const& lse = stored_lse(tile, row);
-      maximum_beside(params, lse) = largest + (Traits::kQuantized ? lse : 0.f);
+      maximum_beside(params, stored_lse(tile, row)) = largest + shift(tile, r);
     }
   }
 
@@ -180,11 +176,12 @@ struct Epilogue {
     return fa3::stored_lse(params, Traits::kRagged, tile.batch, tile.sequence.q_start, row);
   }
 
-  // The quantiser left the share of K's mean where the LSE goes.
+  CUTE_DEVICE float shift(WorkTile const& tile, int r) const {
+    return Traits::kQuantized ? shared.shift_of(tile, seat.row() + fragment_row(r)) : 0.f;
+  }
+
   CUTE_DEVICE float keys_lse(WorkTile const& tile, RowSoftmax const& softmax, int r, float total) const {
-    RowPlace const row = place(tile, fragment_row(r));
-    bool const shifted = Traits::kQuantized && row.token < tile.sequence.queries;
-    return softmax.log_sum_exp(r, total) + (shifted ? stored_lse(tile, row) : 0.f);
+    return softmax.log_sum_exp(r, total) + shift(tile, r);
   }
 
   CUTE_DEVICE Panel& staging(int panel) const {
@@ -200,7 +197,7 @@ struct Epilogue {
     __syncwarp();
     CUTE_UNROLL
     for (int column = 0; column < Traits::kValueDim; column += 16) {
-      if (Traits::kQuantized && Traits::kValueDim > 128 && column > 0 && column % 64 == 0)
+      if (kAddsMeans && Traits::kValueDim > 128 && column > 0 && column % 64 == 0)
         __syncwarp();  // or all the means load at once, and spill
       int const c = column / 4;
       SM90_U32x4_STSM_N::copy(word(0, c), word(1, c), word(0, c + 2), word(1, c + 2),

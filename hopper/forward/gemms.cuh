@@ -18,9 +18,9 @@ struct ScoreGemm {
   CUTE_DEVICE void open_queries() {
     int const lane = lane_index();
     shared.q_ring[seat.group].wait(q_at);
-    if (Traits::kPacked && !Traits::kAllQInRegisters) tma_store_fence();  // wgmma reads through the copy engine's proxy
+    if (Traits::kPacked && !Traits::kFreesQEarly) tma_store_fence();  // wgmma reads through the copy engine's proxy
     CUTE_UNROLL
-    for (int step = 0; step < Traits::kQRegisterSteps; ++step) {
+    for (int step = 0; !Traits::kQuantized && step < Traits::kQRegisterSteps; ++step) {
       SM75_U32x4_LDSM_N::copy(shared.q[seat.group].at(16 * seat.warp + lane % 16, 2 * step + lane / 16), q(0, step),
                               q(1, step), q(2, step), q(3, step));
     }
@@ -33,15 +33,20 @@ struct ScoreGemm {
 
   template <int FirstKey = 0, class Scores>
   CUTE_DEVICE void issue(Scores& scores) {
-    using Mma = Wgmma<typename Traits::Element, 4 * kColumnsPerThread<Scores>, false>;
+    using Mma = Wgmma<typename Traits::Key, 4 * kColumnsPerThread<Scores>, false>;
     // Always the group's own tile; but if the compiler knew, it would keep all its descriptors in registers, and spill.
     auto const& q_tile = shared.q[seat.group + opaque(k_at.stage) / Traits::kStages];
     warpgroup_arrive();
+    if constexpr (Traits::kSeeded) {  // with strides of zero, the eight rows stand for all of both operands
+      uint64_t const rows = (cast_smem_ptr_to_uint(shared.seed) & 0x3ffff) >> 4;
+      Wgmma<float_e5m2_t, 4 * kColumnsPerThread<Scores>, false>::assign(scores.data(), rows, rows);
+    }
     CUTE_UNROLL
     for (int step = 0; step < Traits::kScoreSteps; ++step) {
       uint64_t const keys = shared.k[k_at.stage].descriptor(FirstKey, 2 * step);
       auto multiply = [&](auto queries) {
-        step == 0 ? Mma::assign(scores.data(), queries, keys) : Mma::add(scores.data(), queries, keys, true);
+        step == 0 && !Traits::kSeeded ? Mma::assign(scores.data(), queries, keys)
+                                      : Mma::add(scores.data(), queries, keys, true);
       };
       step < Traits::kQRegisterSteps ? multiply(&q(0, step)) : multiply(q_tile.descriptor(0, 2 * step));
     }
@@ -60,9 +65,8 @@ struct ScoreGemm {
     k_at.advance();
   }
 
-  // Q's buffer is free after a tile's first multiply if all of Q is in registers, and otherwise after its last.
   CUTE_DEVICE void release_queries_if_done(bool after_first, bool after_last) {
-    if (!(Traits::kAllQInRegisters ? after_first : after_last)) return;
+    if (!(Traits::kFreesQEarly ? after_first : after_last)) return;
     if (Traits::kStagesOutputInQ) tma_store_wait<0>();
     __syncwarp();
     shared.q_ring[seat.group].empty[0].arrive(block_rank_in_cluster(), lane_index() == 0);

@@ -27,6 +27,10 @@ CUTE_DEVICE void prepare_shared_memory(Params const& params, typename Traits::Sh
     if (!Traits::kGathered) params.k.prefetch(), params.v.prefetch();
     if (io.in_boxes()) params.out.prefetch();
   }
+  if constexpr (Traits::kSeeded) {
+    if (threadIdx.x < 8) shared.seed[threadIdx.x] = {0x64646464, 0x6464, 0, 0};  // six times 1024
+    tma_store_fence();
+  }
   if constexpr (Traits::kMmaSum) {
     constexpr uint32_t ones = 0x38383838;
     constexpr int units = Traits::kKeys / 16;

@@ -18,17 +18,24 @@ struct KvSource {
   template <class Acquire>
   CUTE_DEVICE void load_k(int key, typename Traits::KTile& to, Acquire acquire) const {
     FullBarrier& full = acquire();
-    load<Traits::kKeys>(params.k, keys_as_rows(key), to, full);
+    load<conditional_t<Traits::kQuantized, int8_t, Storage>, Traits::kKeys>(params.k, keys_as_rows(key), to, full);
   }
 
   template <class Acquire>
   CUTE_DEVICE void load_v(int key, typename Traits::LandedV& to, Acquire acquire) const {
     FullBarrier& full = acquire();
     if constexpr (Traits::kFp8 && !Traits::kTransposesV) {
-      load<Traits::kValueDim>(params.v, keys_as_columns(key), to, full);
+      load<Storage, Traits::kValueDim>(params.v, keys_as_columns(key), to, full);
     } else {
-      load<Traits::kKeys>(params.v, keys_as_rows(key), to, full);
+      load<Storage, Traits::kKeys>(params.v, keys_as_rows(key), to, full);
     }
+  }
+
+  // What the quantiser's integer 1 stands for in the block at `key`, which may lie past the end.
+  CUTE_DEVICE float unit_of(int key) const {
+    int const first = Traits::kRagged ? first_unit(tile.sequence.k_start, tile.batch, Traits::kKeys) : 0;
+    float const* units = for_head(params.k_descale, tile.batch, tile.kv_head);
+    return key < tile.sequence.keys ? units[first + uint32_t(key) / Traits::kKeys] : 1.f;
   }
 
  private:
@@ -50,13 +57,13 @@ struct KvSource {
     }
   }
 
-  template <int Rows, class Origin, class Tile>
+  template <class Element, int Rows, class Origin, class Tile>
   CUTE_DEVICE void load(TensorMap const& map, Origin from, Tile& to, FullBarrier& full) const {
     if (Traits::kWarpsLoad && !elect_one_sync()) return;
     // L2 should keep the keys that later tiles read again; but a window soon moves past them for good.
     CacheHint const hint =
         Traits::kWindowed || params.reads_keys_once ? CacheHint::EVICT_NORMAL : CacheHint::EVICT_LAST;
-    load_tile<Storage, Rows>(map, from, to, full, hint, params.cluster_size);
+    load_tile<Element, Rows>(map, from, to, full, hint, params.cluster_size);
   }
 };
 

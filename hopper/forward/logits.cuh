@@ -53,11 +53,12 @@ class Logits {
   }
 
   template <int FirstKey = 0, class Scores>
-  CUTE_DEVICE void transform(Scores& scores, WorkTile const& tile, int block) const {
+  CUTE_DEVICE void transform(Scores& scores, WorkTile const& tile, int block, float const* units = nullptr) const {
     if constexpr (Traits::kTransforms) {
       CUTE_UNROLL
       for (int r = 0; r < 2; ++r) {
-        transform_row<Traits>(params, scores, bias, r, tile.scale.factor, tile.batch, place(tile, fragment_row(r)),
+        float const factor = Traits::kQuantized ? within_floats(tile.scale.factor * units[r]) : tile.scale.factor;
+        transform_row<Traits>(params, scores, bias, r, factor, tile.batch, place(tile, fragment_row(r)),
                               key(tile, block) + FirstKey);
       }
     }
@@ -94,6 +95,11 @@ class Logits {
   }
 
  private:
+  // A score of zero would turn an infinite factor into NaN. One that is NaN already stays so.
+  static CUTE_DEVICE float within_floats(float factor) {
+    return fabsf(factor) > kLargestFloat ? copysignf(kLargestFloat, factor) : factor;
+  }
+
   CUTE_DEVICE RowPlace place(WorkTile const& tile, int row) const { return seat.place<Traits>(tile, params, row); }
 
   CUTE_DEVICE int key(WorkTile const& tile, int block) const {

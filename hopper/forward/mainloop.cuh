@@ -8,6 +8,7 @@
 #include "hopper/forward/converter.cuh"
 #include "hopper/forward/epilogue.cuh"
 #include "hopper/forward/gemms.cuh"
+#include "hopper/forward/int8_queries.cuh"
 #include "hopper/forward/logits.cuh"
 #include "hopper/forward/output.cuh"
 #include "hopper/forward/weights.cuh"
@@ -22,6 +23,7 @@ class Consumer {
         turns{seat.group},
         score_gemm{shared, seat},
         value_gemm{shared, seat},
+        int8_queries{params, shared, seat},
         logits{params, seat},
         output{shared.out[4 * seat.group + seat.warp]},
         epilogue{params, shared, seat} {}
@@ -67,6 +69,7 @@ class Consumer {
         if (Traits::kRests && Traits::kStagesOutputInQ && block >= 0) shared.q_ring[turns.group].wait(score_gemm.q_at);
         return very_last_step(done_at, done);
       }
+      if (Traits::kQuantized) open_queries();  // one copy of its long code serves every width
       first_step_fitted<Traits::kNarrowKeys>(done);
       close_tile(done_at, done);
       score_gemm.release_queries_if_done(false, block == 0);
@@ -113,7 +116,11 @@ class Consumer {
     while (true) {
       --block;
       issue_both<Part::kLowerHalf>(scores, softmax);
-      if constexpr (Traits::kTracksMaxima) {
+      if constexpr (RowSoftmax::kInUnits) {
+        score_gemm.template finish<1>(scores);
+        peaks = softmax.integer_peaks(scores);
+        if constexpr (!Traits::kSeeded) to_floats(scores), fence_registers(scores);  // while P V still runs
+      } else if constexpr (Traits::kTracksMaxima) {
         finish_scores<1>(scores);
         peaks = softmax.exact_peaks(scores);
       } else if constexpr (Traits::kTransforms) {
@@ -126,14 +133,16 @@ class Consumer {
         finish_scores<1>(scores);
         peaks = softmax.quick_peaks(scores);
       }
-      bool const releases_queries = !Traits::kAllQInRegisters && block == 0;
-      if (any_lane(softmax.outgrown_by(peaks) || logits.needs_mask(block) || releases_queries ||
+      bool const releases_queries = !Traits::kFreesQEarly && block == 0;
+      if (any_lane(softmax.outgrown_by(peaks) || logits.needs_mask(block) || releases_queries || softmax.is_coarse() ||
                    output.parks_at(block)))
         break;
       if (Traits::kTracksMaxima) softmax.note(peaks);
-      make_weights(scores, softmax);
+      weights.prepare(scores, softmax, epilogue.params.cluster_size == 0);
+      make_weights<0, Traits::kEarlyKeys>(scores, softmax);
       if (block == last_block) return;
     }
+    if (softmax.unseed_if_coarse(scores)) peaks = softmax.exact_peaks(scores);
     score_gemm.release_queries_if_done(false, block == 0);
     // Parking empties the accumulator, which is the chance to follow scores that have fallen far below an earlier peak.
     bool const parks = output.parks_at(block), lowers = parks && any_lane(softmax.left_behind(peaks));
@@ -172,7 +181,7 @@ class Consumer {
   template <int Keys>
   CUTE_DEVICE void first_step(RowSoftmax& done) {
     Accumulator<Keys> scores;
-    score_gemm.open_queries();
+    if (!Traits::kQuantized) open_queries();
     issue_both<Part::kUpperHalf>(scores, done);
     finish_scores<1>(scores);
     has_output = false;
@@ -195,7 +204,7 @@ class Consumer {
   CUTE_DEVICE void very_first_step() {
     Scores scores;
     if (Traits::kRests) has_output = false, weighted = Part::kWhole;
-    score_gemm.open_queries();
+    open_queries();
     wait_for_keys();
     logits.template fetch_bias<0, Scores>(tile(), block);
     score_gemm.issue(scores);
@@ -230,12 +239,31 @@ class Consumer {
   CUTE_DEVICE void wait_for_keys() {
     score_gemm.wait_for_keys();
     logits.open_block(shared.visits[score_gemm.k_at.stage]);
+    if constexpr (Traits::kQuantized) {
+      float const key_unit = shared.key_units[score_gemm.k_at.stage];
+      // A unit of zero would turn a masked score into NaN.
+      CUTE_UNROLL
+      for (int r = 0; r < 2; ++r) softmax.set_unit(r, fmaf(int8_queries.row_units[r], key_unit, 0x1p-100f));
+    }
+  }
+
+  CUTE_DEVICE void open_queries() {
+    score_gemm.open_queries();
+    if constexpr (Traits::kQuantized) int8_queries.round(tile(), score_gemm.q);
+  }
+
+  template <class BlockScores>
+  static CUTE_DEVICE void to_floats(BlockScores& scores) {
+    CUTE_UNROLL
+    for (int i = 0; i < size(scores); ++i) scores.data()[i] = from_integer(scores.data()[i]);
   }
 
   template <int IssuedSince, int FirstKey = 0, class BlockScores>
   CUTE_DEVICE void finish_scores(BlockScores& scores) {
     score_gemm.template finish<IssuedSince>(scores);
-    logits.template transform<FirstKey>(scores, tile(), block);
+    if constexpr (Traits::kQuantized && !Traits::kSeeded) to_floats(scores);
+    softmax.unseed_if_coarse(scores);
+    logits.template transform<FirstKey>(scores, tile(), block, softmax.unit);
   }
 
   // Weights outside their part are zero, so the whole multiply is always right. Only a `Likely` half is worth a branch.
@@ -256,10 +284,10 @@ class Consumer {
     output.collect_sums(behind.sum, rescale);
   }
 
-  template <int FirstKey = 0, class BlockScores>
+  template <int FirstKey = 0, int PreparedKeys = 0, class BlockScores>
   CUTE_DEVICE void make_weights(BlockScores const& scores, RowSoftmax& behind, Rescale rescale = {1.f, 1.f}) {
     finish_values(behind, rescale);
-    weights.template begin<FirstKey>(scores, softmax);
+    weights.template begin<FirstKey, PreparedKeys>(scores, softmax);
     bool const narrow = 4 * kColumnsPerThread<BlockScores> <= kHalfKeys;
     weighted = FirstKey > 0 ? Part::kUpperHalf : narrow ? Part::kLowerHalf : Part::kWhole;
   }
@@ -296,6 +324,7 @@ class Consumer {
   Turns turns;
   ScoreGemm<Traits> score_gemm;
   ValueGemm<Traits> value_gemm;
+  Int8Queries<Traits, Params> int8_queries;
   Logits<Traits, Params> logits;
   RunningOutput<Traits> output;
   Epilogue<Traits, Params> epilogue;

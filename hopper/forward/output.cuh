@@ -67,7 +67,8 @@ struct RunningOutput {
  private:
   // Chooses the block at which the output is next parked. Blocks count down; if few would follow, it is not parked.
   CUTE_DEVICE void plan_park(int block) {
-    next_park = block >= Traits::kParkBlocks + Traits::kParkBlocks / 4 ? block - Traits::kParkBlocks : -1;
+    constexpr int few = Traits::kParkBlocks / (Traits::kQuantized ? 2 : 4);  // a V without its mean adds up more slowly
+    next_park = block >= Traits::kParkBlocks + few ? block - Traits::kParkBlocks : -1;
   }
 
   template <bool Fetch, bool Put>

@@ -19,14 +19,15 @@ struct RowsIo {
   Params const& params;
 
   CUTE_DEVICE bool in_boxes() const { return !Traits::kPacked || params.in_boxes; }
-  CUTE_DEVICE int q_writers() const { return in_boxes() ? 1 : 32; }
+  CUTE_DEVICE int q_writers() const { return in_boxes() || Traits::kConsumersLoadQ ? 1 : 32; }
 
   // With packed heads the whole warp calls this, and otherwise one thread.
   CUTE_DEVICE void load_queries(WorkTile const& tile, int first_row, QTile& to, FullBarrier& full) const {
+    if constexpr (Traits::kConsumersLoadQ) return prefetch(tile, first_row, full);
     if (!in_boxes()) return gather(tile, first_row, to, full);
     if (Traits::kPacked && !elect_one_sync()) return;
-    load_tile<typename Traits::Element, Traits::kGroupRows>(params.q, origin(tile, first_row), to, full,
-                                                            CacheHint::EVICT_FIRST);
+    load_tile<typename Traits::Query, Traits::kGroupRows>(params.q, origin(tile, first_row), to, full,
+                                                          CacheHint::EVICT_FIRST);
   }
 
   // Stores the 16 rows that this warp has written to `staging(panel)`.
@@ -58,19 +59,41 @@ struct RowsIo {
     }
   }
 
+  // Only as far as L2.
+  CUTE_DEVICE void prefetch(WorkTile const& tile, int first_row, FullBarrier& full) const {
+    if (!Traits::kPacked || elect_one_sync()) full.arrive();
+    if (in_boxes()) {
+      if (Traits::kPacked && !elect_one_sync()) return;
+      auto from = origin(tile, first_row);
+      CUTE_UNROLL
+      for (; from.column < Traits::kHeadDim; from.column += kPanelColumns) prefetch_panel(params.q, from);
+      return;
+    }
+    for (int row = lane_index(); row < Traits::kGroupRows; row += 32) {
+      char const* from = address_of(tile, first_row + row);
+      for (int unit = 0; unit < params.q_units; unit += 8)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(from + 16 * unit));
+    }
+  }
+
   // Rows past the end repeat the last token.
+  CUTE_DEVICE char const* address_of(WorkTile const& tile, int row) const {
+    RowPlace const place = place_in<Traits>(tile, params, row);
+    int const token = tile.sequence.q_start + ::min(place.token, tile.sequence.queries - 1);
+    return row_address(params.q_rows, tile.batch, token, place.head);
+  }
+
   CUTE_DEVICE void gather(WorkTile const& tile, int first_row, QTile& to, FullBarrier& full) const {
-    constexpr int units = 2 * Traits::kScoreSteps, row_lanes = kRowLanes<units>;
+    constexpr int units = Traits::kHeadDim * sizeof(typename Traits::Query) / 16, row_lanes = kRowLanes<units>;
     int const lane = lane_index(), first_unit = lane % row_lanes;
     CUTE_NO_UNROLL
     for (int row = lane / row_lanes; row < Traits::kGroupRows; row += 32 / row_lanes) {
-      RowPlace const place = place_in<Traits>(tile, params, first_row + row);
-      int const token = tile.sequence.q_start + ::min(place.token, tile.sequence.queries - 1);
-      char const* from = row_address(params.q_rows, tile.batch, token, place.head);
+      char const* from = address_of(tile, first_row + row);
       CUTE_UNROLL
       for (int step = 0; step < units; step += row_lanes) {
         int const unit = first_unit + step;
-        bool const present = step + row_lanes < units || unit < params.q_units;  // only the last unit can be padding
+        // Only the last unit can be padding, unless the rotation has asked for whole panels.
+        bool const present = (step + row_lanes < units && !Traits::kQuantized) || unit < params.q_units;
         copy_unit_async(to.address(row, first_unit, 0, step), from + 16 * unit, present);
       }
     }

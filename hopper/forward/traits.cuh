@@ -28,6 +28,10 @@ struct ForwardTraits : ScoreTraits<Config> {
   using Element = typename Config::Element;    // what the tensor cores multiply
   using KvStorage = typename Config::Storage;  // what global memory holds
   using Output = typename Config::Output;
+  // The quantiser has rounded K to INT8, and the consumers round Q. Element is then the type of V and the weights
+  // alone.
+  using Key = conditional_t<Config::kQuantized, int8_t, Element>;
+  using Query = conditional_t<Config::kQuantized, Output, Element>;
 
   static constexpr bool kFp8 = sizeof(Element) == 1;
   static constexpr bool kWidens = sizeof(KvStorage) < sizeof(Element);
@@ -36,8 +40,8 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr bool kListed = Config::kRagged || Config::kPaged;  // only the device knows the lengths
   static constexpr bool kHasFirstKey = Config::kWindowed || Config::kSplit;
   static constexpr int kKeys = Config::kBlockKeys;
-  // Where a window's blocks may start: FP8 V and pages come in runs of 16 keys, and a user's mask in whole blocks.
-  static constexpr int kKeyAlignment = Config::kMasked                                                ? kKeys
+  // Where a window's blocks may start: FP8 V and pages come in runs of 16 keys, a mask and INT8 K in whole blocks.
+  static constexpr int kKeyAlignment = Config::kMasked || Config::kQuantized                          ? kKeys
                                        : kFp8                                                         ? 32
                                        : Config::kPaged || Config::kDropout || Config::kBiasInSquares ? 16
                                                                                                       : 2;
@@ -66,27 +70,38 @@ struct ForwardTraits : ScoreTraits<Config> {
   static constexpr bool kWarpsLoad = kFollowsPages || kLoadersConvert;  // K and V; or else single threads do
   static constexpr bool kManyLoaders = kProducerGroups == 2 && !kConverts;
   static constexpr int kKeyWarps = kManyLoaders ? 4 : 1, kValueWarps = kManyLoaders ? 2 : 1;
+  static constexpr bool kBusyProducer = (Config::kPaged && Config::kMasked) || (Config::kQuantized && Config::kRagged);
   static constexpr int kConsumerRegisters =
-      kProducerGroups == 2 || (Config::kPaged && Config::kMasked && Config::kValueDim <= 128) ? 232 : 240;
+      kProducerGroups == 2 || (kBusyProducer && Config::kValueDim <= 128) ? 232 : 240;
   static constexpr int kProducerRegisters = kConsumerRegisters == 232 && kProducerGroups == 1 ? 40 : 24;
 
   // A wgmma instruction covers 32 bytes of the inner dimension.
-  static constexpr int kScoreSteps = Config::kHeadDim * sizeof(Element) / 32;
+  static constexpr int kScoreSteps = Config::kHeadDim * sizeof(Key) / 32;
   static constexpr int kValueSteps = kKeys * sizeof(Element) / 32;
   static constexpr bool kAllQInRegisters = Config::kQRegisterSteps == kScoreSteps;
   static_assert(Config::kQRegisterSteps <= kScoreSteps);
+  // Q's buffer then holds the rounded rows, and has no room for 16-bit ones.
+  static constexpr bool kConsumersLoadQ = Config::kQuantized && !kAllQInRegisters;
+  static_assert(!kConsumersLoadQ || Config::kQRegisterSteps == 0);
+  // Whether the loader may go on to the next tile's Q after the first multiply, and not only after the last.
+  static constexpr bool kFreesQEarly = kAllQInRegisters || kConsumersLoadQ;
+  // A transform takes the unit in with its factor, and so the softmax then sees floats.
+  static constexpr Integers kIntegers = !Config::kQuantized || ScoreTraits<Config>::kTransforms ? Integers::kNone
+                                        : Config::kSeeds                                        ? Integers::kSeeded
+                                                                                                : Integers::kPlain;
+  static constexpr bool kSeeded = kIntegers == Integers::kSeeded;
 
   // With kMmaSum, eight channels of ones after V's make the tensor cores sum the weights as they were rounded.
   static constexpr int kValueColumns = Config::kValueDim + (Config::kMmaSum ? 8 : 0);
   static_assert(kFp8 || !Config::kMmaSum);
 
   using KeyMask = Mask<Config, Config::kCausal, Config::kWindowed, kKeys>;
-  using RowSoftmax = Softmax<Element>;
+  using RowSoftmax = Softmax<Element, kIntegers>;
   using Values = Accumulator<kValueColumns>;
 
   // Tiles are whole panels of 64 channels wide, but only the head dim is multiplied.
-  using QTile = SharedTile<kGroupRows, round_up(Config::kHeadDim, 64) * sizeof(Element)>;
-  using KTile = SharedTile<kKeys, round_up(Config::kHeadDim, 64) * sizeof(Element)>;
+  using QTile = SharedTile<kGroupRows, round_up(Config::kHeadDim, 64) * (kConsumersLoadQ ? 1 : sizeof(Query))>;
+  using KTile = SharedTile<kKeys, round_up(Config::kHeadDim, 64) * sizeof(Key)>;
   using VTile =
       SharedTile<kFp8 ? kValueColumns : kKeys, kFp8 ? kKeys : round_up(Config::kValueDim, 64) * sizeof(Element)>;
   // As blocks land, at the start of their stage.
@@ -116,6 +131,12 @@ struct ForwardTraits : ScoreTraits<Config> {
     RunRing run_ring;
     BlockVisit visits[Config::kStages];
     FullBarrier k_landed[Config::kStages], v_landed[Config::kStages];  // from the loaders to the converters
+    float key_units[Config::kStages];
+    float shifts[2][Config::kQuantized ? kRows : 1];
+    alignas(128) uint4 seed[8];  // e5m2 rows, any two of which have kSeed as their product
+
+    // What a row's scores lost with K's mean. A tile ends only after the next has begun.
+    CUTE_DEVICE float& shift_of(WorkTile const& tile, int row) { return shifts[(&tile - work) % 2][row]; }
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 

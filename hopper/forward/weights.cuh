@@ -17,20 +17,41 @@ class Weights {
   Operand<Traits::kValueSteps> operand;
   KeptWeights<Traits::kKeys> kept;
 
-  // `scores` starts at FirstKey. The other keys get weight zero.
-  template <int FirstKey = 0, class Scores>
+  // Exponentiates the first kEarlyKeys in place, while the P V before still reads the operand. See finish() for
+  // `never`.
+  template <class Scores>
+  CUTE_DEVICE void prepare(Scores& scores, RowSoftmax const& softmax, bool never) const {
+    if constexpr (Traits::kEarlyKeys > 0) {
+      CUTE_NO_UNROLL
+      do {
+        CUTE_UNROLL
+        for (int word = 0; word < Traits::kEarlyKeys / 2 / kPerWord; ++word) {
+          CUTE_UNROLL
+          for (int c = column(word); c < column(word) + kPerWord; ++c) {
+            float const x = exponent(word, scores(word % 2, c), softmax);
+            scores(word % 2, c) = emulated(word) ? x : exp2_approx(x);
+          }
+        }
+      } while (opaque(never));
+    }
+  }
+
+  // `scores` starts at FirstKey, and the other keys get weight zero. PreparedKeys have been through prepare().
+  template <int FirstKey = 0, int PreparedKeys = 0, class Scores>
   CUTE_DEVICE void begin(Scores const& scores, RowSoftmax& softmax) {
     CUTE_UNROLL
     for (int word = 0; word < kWords; ++word) {
       int const c = column(word) - FirstKey / 4;
       bool const present = 0 <= c && c < kColumnsPerThread<Scores>;
+      bool const prepared = word < PreparedKeys / 2 / kPerWord;
       Exponents now;
       Exponents& exponents = word < kPromptWords ? now : deferred[word - kPromptWords];
       CUTE_UNROLL
       for (int i = 0; i < kPerWord; ++i) {
-        exponents[i] = present ? exponent(word, scores(word % 2, c + i), softmax) : minus_infinity();
+        float const score = present ? scores(word % 2, c + i) : minus_infinity();
+        exponents[i] = present && !prepared ? exponent(word, score, softmax) : score;
       }
-      if (word < kPromptWords) operand(word) = present ? exponentiate(word, now, softmax) : 0;
+      if (word < kPromptWords) operand(word) = present ? exponentiate(word, now, softmax, prepared) : 0;
     }
   }
 
@@ -51,8 +72,10 @@ class Weights {
   }
 
  private:
-  using Emulated = conditional_t<Traits::kFastSoftmax, LinearExp2, QuadraticExp2>;
+  // Beside the quantiser's rounding of V, the linear one hardly adds to the error.
+  using Emulated = conditional_t<Traits::kFastSoftmax || Traits::kQuantized, LinearExp2, QuadraticExp2>;
   static_assert(Traits::kMmaSum || Traits::kEmulatedEighths == 0, "emulated weights exist only as e4m3");
+  static_assert(Traits::kEarlyKeys + Traits::kDeferredKeys <= Traits::kKeys);
   static_assert(!Traits::kDropout || !(Traits::kMmaSum || Traits::kDeferredKeys));
 
   static constexpr int kPerWord = 4 / sizeof(typename Traits::Element);
@@ -70,18 +93,18 @@ class Weights {
   }
 
   static CUTE_DEVICE float exponent(int word, float score, RowSoftmax const& softmax) {
-    float const bias = softmax.bias[word % 2];
-    return emulated(word) ? fmaf(score, softmax.gain * Emulated::kGain, fmaf(bias, Emulated::kGain, Emulated::kBias))
-                          : fmaf(score, softmax.gain, bias);
+    float const gain = softmax.score_gain(word % 2), bias = softmax.score_bias(word % 2);
+    return emulated(word) ? fmaf(score, gain * Emulated::kGain, fmaf(bias, Emulated::kGain, Emulated::kBias))
+                          : fmaf(score, gain, bias);
   }
 
-  CUTE_DEVICE uint32_t exponentiate(int word, Exponents& x, RowSoftmax& softmax) const {
+  CUTE_DEVICE uint32_t exponentiate(int word, Exponents& x, RowSoftmax& softmax, bool prepared = false) const {
     if constexpr (Traits::kFp8) {
       if (emulated(word)) return Emulated::to_e4m3(x[0], x[1], x[2], x[3]);
     }
     CUTE_UNROLL
     for (float& value : x) {
-      value = exp2_approx(value);
+      if (!prepared) value = exp2_approx(value);
       if (!Traits::kMmaSum) softmax.sum[word % 2] += value;
     }
     CUTE_UNROLL

@@ -114,7 +114,7 @@ class PanelBackward {
         Operand<4> words;
         pack_operand<Element>(words, factors);
         if (kOfDv) front.pass(kValuePanels);
-        front.template write<kOfKeys>(words), front.hand_over();
+        front.template write<kOfKeys>(words);
       }
     });
     if constexpr (kPass == PanelPass::kDelta)

@@ -71,7 +71,6 @@ class ForwardFront {
     float2 const scales = block == 0 ? float2{finish_row(tile, 0), finish_row(tile, 1)} : float2{};
     front.pass(Traits::kBlockPanels - Traits::kKeyPanels);
     front.write(weights.operand, {rescale.factor[0], rescale.factor[1], scales.x, scales.y});
-    front.hand_over();
   }
 
   CUTE_DEVICE void multiply_scores(Scores& scores, WorkTile const& tile, int block) {

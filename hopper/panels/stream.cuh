@@ -128,7 +128,7 @@ struct Front {
     at = Memory::ahead(at, panels);
   }
 
-  // If Transposed, the back's rows are the factors' columns. It learns of them from hand_over().
+  // If Transposed, the back's rows are the factors' columns.
   template <bool Transposed = false>
   CUTE_DEVICE void write(Operand<4> const& words, float4 row_factors = {}) {
     int const thread = threadIdx.x % 128;
@@ -145,9 +145,6 @@ struct Front {
     memory.row_factors[thread / 4] = row_factors;
     __syncwarp();
     factors_at.advance();
-  }
-
-  CUTE_DEVICE void hand_over() const {
     memory.factor_ring.full[0].arrive(block_rank_in_cluster(), threadIdx.x % 32 == 0);
   }
 };

@@ -22,7 +22,7 @@ struct PanelTraits : ScoreTraits<Config> {
 
   // What the pieces that are shared with the forward kernel ask.
   static constexpr int kRows = 64, kGroupRows = 64, kKeys = 64, kKeyAlignment = 64, kValueSteps = 4;
-  static constexpr int kDeferredKeys = 0, kEmulatedEighths = 0;
+  static constexpr int kEarlyKeys = 0, kDeferredKeys = 0, kEmulatedEighths = 0;
   static constexpr bool kFp8 = false, kQuantized = false, kMmaSum = false, kFastSoftmax = false, kDescaled = true;
   static constexpr bool kListed = Config::kRagged || Config::kPaged, kHasFirstKey = true;
   using Weight = Element;

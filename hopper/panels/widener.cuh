@@ -24,7 +24,8 @@ class Widener {
 
  private:
   using Element = typename Traits::Element;
-  static constexpr int kAhead = Traits::kSharesV ? cute::min(Traits::kWidenedAhead, Traits::kBlockPanels - 1) : 0;
+  // The panels of the next block that are widened before this one is multiplied.
+  static constexpr int kAhead = Traits::kSharesV ? cute::min(6, Traits::kBlockPanels - 1) : 0;
 
   // Panels are counted from a block's first. Those of Q come before it, and have 16 bits already.
   CUTE_DEVICE void widen(int begin, int end) {

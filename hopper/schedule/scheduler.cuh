@@ -57,20 +57,13 @@ CUTE_DEVICE int key_of(WorkTile const& tile, int block) {
 }
 
 template <class Traits, class Params>
-CUTE_DEVICE void describe_scales(WorkTile& tile, Params const& params, int stream) {
+CUTE_DEVICE void describe_scales(WorkTile& tile, Params const& params) {
   auto read = [&](auto const& descale) {
     return Traits::kDescaled && descale.data != nullptr ? *for_head(descale, tile.batch, tile.kv_head) : 1.f;
   };
-  float q_descale;
-  if constexpr (Traits::kQuantized) {  // the quantiser leaves a descale for each tile of each stream
-    uint32_t const token_rows = rows_per_token<Traits::kPacked>(params.packing);
-    int q_tile = ::min(tile.row, int(tile.sequence.queries * token_rows) - 1) / Traits::kRows;
-    if (Traits::kRagged) q_tile += first_unit(tile.sequence.q_start * token_rows, tile.batch, Traits::kRows);
-    q_descale = for_head(params.q_descale, tile.batch, stream)[q_tile];
-  } else {
-    q_descale = read(params.q_descale);
-  }
-  tile.scale = ScoreScale::of<Traits>(params.score_scale * q_descale * read(params.k_descale), params);
+  float const scale =
+      Traits::kQuantized ? params.score_scale : params.score_scale * read(params.q_descale) * read(params.k_descale);
+  tile.scale = ScoreScale::of<Traits>(scale, params);
   tile.out_scale = params.out_scale * read(params.v_descale);
 }
 
@@ -103,7 +96,7 @@ CUTE_DEVICE void describe_tile(WorkTile& tile, Params const& params, TilePlace c
   tile.first_key = range.first_key;
   tile.blocks = range.blocks;
   if constexpr (Traits::kSplit) keep_own_part<Traits>(tile, place);
-  describe_scales<Traits>(tile, params, place.stream);
+  describe_scales<Traits>(tile, params);
 }
 
 }  // namespace fa3

@@ -48,8 +48,7 @@ CUTE_DEVICE float keys_for_each_worker(Params const& params) {
     Load const load = Load::of<Config>(params, batch);
     keys += load.tiles * load.mean_keys;
   }
-  for (int distance = 1; distance < 32; distance *= 2) keys += __shfl_xor_sync(kAllLanes, keys, distance);
-  return keys / params.schedule.workers;
+  return sum_over_warp(keys) / params.schedule.workers;
 }
 
 constexpr uint32_t kUnsplit = 1 << 30;

@@ -29,6 +29,7 @@ def _make_parser() -> argparse.ArgumentParser:
     fill.add_argument("--mask", choices=("none", "causal"), help="default: both")
     fill.add_argument("--features", nargs="+", choices=FEATURES, default=[], help="that the calls use together")
     fill.add_argument("--cache-dtype", choices=_CACHE_DTYPES, help="of a paged cache; default: that of the inputs")
+    fill.add_argument("--int8", action="store_true", help="add the kernels for int8=True")
     fill.add_argument("--fp8", action="store_true", help="add the kernels for fp8=True")
     fill.add_argument("--fast-softmax", action="store_true", help="add the kernels for fast_softmax=True")
     fill.add_argument("--jobs", type=int, help="default: one for each core")
@@ -46,6 +47,7 @@ def _main(arguments: list[str] | None = None) -> int:
             causal=None if options.mask is None else options.mask == "causal",
             features=options.features,
             cache_dtype=_CACHE_DTYPES.get(options.cache_dtype),
+            int8=options.int8,
             fp8=options.fp8,
             fast_softmax=options.fast_softmax,
             jobs=options.jobs,

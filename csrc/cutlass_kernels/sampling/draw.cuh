@@ -63,6 +63,8 @@ class Draw {
       top = logit_of(peak), gain = fminf(__fdividef(1.44269504089f, temperature), 3e38f);
       row.replace([&](uint32_t word) { return key(word); });
     }
+    __shared__ Key volatile likeliest;  // every filter keeps it. There is no register for it.
+    likeliest = key(peak);
     bool const cuts_first = most != kAll && top_p < 1.f && !params.joint;
     Key floor = 0;
     if (cuts_first) floor = floor_of_top_k(most), most = kAll;
@@ -74,7 +76,7 @@ class Draw {
     if (amounts.total == 0) return finish(-1);
     for (;; uniforms.advance()) {
       Candidate const candidate = draw_above(floor, amounts.pick(uniforms.current * amounts.total));
-      if (most == kAll && !(top_p < 1.f)) return finish(candidate.token);
+      if ((most == kAll && !(top_p < 1.f)) || candidate.key == likeliest) return finish(candidate.token);
       amounts = above(floor = candidate.key);
       uint32_t const likelier = meeting.sum(0);
       if (likelier == 0 || (likelier < most && amounts.total < enough)) return finish(candidate.token);
@@ -116,13 +118,6 @@ class Draw {
     return __longlong_as_double(bits);
   }
 
-  CUTE_DEVICE double warp_amount() const {
-    double sum = own_amount;
-    CUTE_UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    return sum;
-  }
-
   // Returns the largest word. Probabilities are weighed on the way.
   CUTE_DEVICE uint32_t read_row() {
     uint32_t peak = 0;
@@ -132,7 +127,7 @@ class Draw {
                if (!Config::kLogits) own_amount += amount_of(word);
              });
     cluster_wait();
-    meeting.meet({{__reduce_max_sync(kAllLanes, peak)}, Config::kLogits ? 0 : warp_amount()});
+    meeting.meet({{__reduce_max_sync(kAllLanes, peak)}, Config::kLogits ? 0 : sum_over_warp(own_amount)});
     return meeting.largest(0);
   }
 
@@ -173,7 +168,7 @@ class Draw {
     for_each_key([&](uint32_t, Key key) {
       if (key > floor) own_amount += amount_of(key), ++count;
     });
-    meeting.meet({{__reduce_add_sync(kAllLanes, count)}, warp_amount()});
+    meeting.meet({{__reduce_add_sync(kAllLanes, count)}, sum_over_warp(own_amount)});
     return WarpAmounts(meeting.lane_amount());
   }
 

@@ -36,6 +36,7 @@ def forward(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    int8: bool = False,
     fp8: bool = False,
     fast_softmax: bool = False,
     deterministic: bool = False,
@@ -65,7 +66,8 @@ def forward(
         dropout_p: the probability that a weight is dropped; the others grow to make up for it. Pass 0 to evaluate.
         q_descale, k_descale, v_descale: what FP8 inputs are multiplied by: a float, or a float32 tensor that is a
             scalar or `(batch, kv_heads)`.
-        fp8: quantise 16-bit inputs to FP8, with a rotation and centring that keep the error low.
+        int8: round 16-bit Q and K to INT8, with a rotation and centring that keep the error to 1 or 2%.
+        fp8: round them so, and also V and the weights to FP8. That is faster, and doubles or triples the error.
         fast_softmax: in FP8, trade a little accuracy for speed with a cheaper exponential.
         deterministic: make the gradients the same on every run. The forward pass always is.
         precise_gradients: spend a further pass on keeping the output's rounding out of dQ and dK. That matters where
@@ -86,7 +88,7 @@ def forward(
         q, k, v, causal, softmax_scale, window_size, softcap, sinks, mask, score_mod, q_descale, k_descale, v_descale,
         fp8, fast_softmax, deterministic, precise_gradients, return_lse, out,
     )  # fmt: skip
-    call = call if bias is None else changed(call, bias=bias)
+    call = call if bias is None and int8 is False else changed(call, bias=bias, int8=int8)
     call = call if type(dropout_p) is float and not dropout_p else with_dropout(call, dropout_p)
     return attend(call) if return_max_logit is False else attend_with_max_logit(call, return_max_logit)
 
@@ -112,6 +114,7 @@ def forward_varlen(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    int8: bool = False,
     fp8: bool = False,
     fast_softmax: bool = False,
     deterministic: bool = False,
@@ -142,7 +145,7 @@ def forward_varlen(
         fp8, fast_softmax, deterministic, precise_gradients, return_lse, out,
         "ragged", cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
     )  # fmt: skip
-    call = call if bias is None else changed(call, bias=bias)
+    call = call if bias is None and int8 is False else changed(call, bias=bias, int8=int8)
     call = call if type(dropout_p) is float and not dropout_p else with_dropout(call, dropout_p)
     return attend(call) if return_max_logit is False else attend_with_max_logit(call, return_max_logit)
 

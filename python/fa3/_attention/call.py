@@ -46,6 +46,7 @@ class Call(NamedTuple):
     batch_invariant: bool = False
 
     causal_requests: torch.Tensor | None = None  # a paged call's `causal`, if that is a tensor
+    int8: bool = False
     half_output: bool = False  # FP8 queries get an FP16 result, as they do with such an `out`
     bias: torch.Tensor | None = None
     dropout_p: float = 0.0
@@ -73,8 +74,8 @@ class Call(NamedTuple):
     listed: tuple[torch.Tensor, ...] = ()  # what score_mod and mask_mod read
 
     def recomputes_row_terms(self) -> bool:
-        """Whether the backward pass works out the LSE and delta anew. An FP8 pass's LSE does not fit 16-bit scores."""
-        return bool(self.precise_gradients or self.fp8)
+        """Whether the backward pass works out the LSE and delta anew. An LSE of 8-bit scores would not fit its own."""
+        return bool(self.precise_gradients or self.fp8 or self.int8)
 
     def wants_half_output(self) -> bool:
         is_half = self.half_output or getattr(self.out, "dtype", None) == torch.float16

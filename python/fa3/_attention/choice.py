@@ -48,7 +48,7 @@ def choose(problem: Problem, workers: int) -> Choice:
     is_mixed = problem.sequences.ragged and problem.sequences.paged
     queries = _most_decode_queries(problem, 1) if is_mixed else 0
     decode = _choose_decode(problem, queries, 1, workers) if queries else None
-    return Choice(decode, (choose_panels if problem.runs_in_panels else _choose_forward)(problem, queries, workers))
+    return Choice(decode, (choose_panels if problem.runs_in_panels else choose_forward)(problem, queries, workers))
 
 
 def decodes_only(problem: Problem) -> bool:
@@ -117,7 +117,7 @@ def _suits_transposing(problem: Problem) -> bool:
     return problem.weights.keeps_fp8 if problem.sequences.paged else _few_rows_see_a_key(problem)
 
 
-def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:
+def choose_forward(problem: Problem, decode_queries: int, workers: int) -> ForwardChoice:
     inputs, sequences, packing, keys = problem.inputs, problem.sequences, problem.packing, problem.longest_row
     tiles = inputs.batch * inputs.heads // packing * count_tiles(inputs.queries * packing, 0)
     parts = choose_most_parts(problem, tiles, workers)
@@ -141,9 +141,11 @@ def _choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forw
     )
     # Transposing takes small blocks, and a V that is transposed already must give the same bits.
     small_blocks = may_transpose or (not split and has_short_rows(keys, features.causal))
-    precision = (problem.weights.quantizes, problem.weights.fast_softmax)
+    precision = (problem.weights.rounds_v, problem.weights.fast_softmax)
     dims = inputs.head_dim, inputs.value_dim
     has_few_rows = _longest_queries(problem) * packing <= GROUP_ROWS and not sequences.batch_invariant
     memory = small_blocks, storage, widened and has_few_rows
-    variant = choose_variant(inputs.dtype, *dims, features, *precision, *memory, inputs.half_output)
+    variant = choose_variant(
+        inputs.dtype, *dims, features, *precision, *memory, inputs.half_output, problem.weights.quantizes
+    )
     return ForwardChoice(variant, packing, parts, decode_queries, unpages)

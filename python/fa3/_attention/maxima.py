@@ -21,7 +21,7 @@ class ForwardWithMaxima(Forward):
 
     def check(self, call: Call) -> Problem:
         problem = super().check(call)
-        # The quantiser leaves what it took from each row's scores where the LSE goes.
+        # The kernel finds a row's maximum beside its LSE.
         return problem._replace(weights=problem.weights._replace(tracks_maxima=True), needs_lse=True)
 
     def plan(self, problem: Problem, builder: PlanBuilder) -> tuple[Spec | None, ...] | None:

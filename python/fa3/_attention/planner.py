@@ -18,6 +18,7 @@ from .kernels.quantize import plan_quantize
 from .kernels.short import plan_short
 from .kernels.unpage import plan_unpage
 from .problem import Problem
+from .resize import enlarged
 
 
 def plan_attention(problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec | None]:
@@ -27,7 +28,11 @@ def plan_attention(problem: Problem, builder: PlanBuilder) -> tuple[Spec, Spec |
     result = problem.out or builder.new(shape, inputs.out_dtype, strides)
     lse = builder.new(problem.lse_shape, torch.float32) if problem.needs_lse else None
     out = builder.writable(inputs.layout.view(result))
-    problem = problem.prepared(builder)
+    problem = enlarged(problem).prepared(builder)
+    inputs = problem.inputs
+    if inputs.q_tail:
+        inputs = inputs._replace(q_tail=builder.readable(inputs.q_tail))
+        problem = problem._replace(inputs=inputs)
     decode, forward, short = choose(problem, builder.gpu.multiprocessors)
     if decode or not problem.runs_in_panels:  # the panels make copies of their own
         k = builder.readable(inputs.k)
@@ -58,16 +63,13 @@ def _plan_passes_and_forward(
     beside: Callable[[], None] | None,
 ) -> None:
     inputs, sequences, variant = problem.inputs, problem.sequences, choice.variant
-    if variant.features.bias_in_squares:
-        problem = with_bias_in_squares(problem, False, builder)
     if choice.unpages:
         problem = plan_unpage(problem, variant.storage, choice.decode_queries, builder)
     elif variant.quantized:
-        # Sinks and parts are weighed against scores that have K's mean put back, which waits in the LSE.
-        if lse is None and (variant.features.sinks or variant.features.split):
-            lse = builder.scratch(problem.lse_shape, torch.float32)
-        problem = plan_quantize(problem, choice.packing, lse, builder)
+        problem = plan_quantize(problem, variant.tiling.block_keys, builder)
     elif variant.dtype == FP8 and not inputs.transposed_v and not variant.features.transposes_v:
         values = plan_transpose(inputs.v, builder, builder.scratch, sequences.k_offsets)
         problem = problem._replace(inputs=inputs._replace(v=values, transposed_v=True))
+    if variant.features.bias_in_squares:
+        problem = with_bias_in_squares(problem, False, builder)
     plan_forward(problem, choice, out, lse, builder, beside)

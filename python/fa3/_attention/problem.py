@@ -37,7 +37,7 @@ class Problem(NamedTuple):
 
     @property
     def centred(self) -> tuple[bool, bool]:
-        """Whether `fp8=True` may take the means out of K and V. Under dropout a row's weights do not add up to one."""
+        """Whether the quantiser may centre K, and V. Under dropout a row's weights do not add up to one."""
         return not self.scores.has_slope, not self.weights.dropout
 
     @property

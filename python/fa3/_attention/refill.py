@@ -14,11 +14,12 @@ from .._base.signature import FACTS, FIRST_FACT, Signature, changed
 from .._base.sizes import MAX_LENGTH
 from .call import Call
 from .choice import decode_limits_passed, decodes_only
-from .kernels.params import SCALE_FIELDS
+from .kernels.params import VARIABLES
 from .kernels.short import SHORT_TOKENS, has_many_streams
 from .policies.scores import known_scale
 from .policies.visibility import simplest_window
 from .problem import Problem
+from .resize import family_of, is_resizable, resized
 
 _K, _V = FIRST_FACT + FACTS, FIRST_FACT + 2 * FACTS  # where a signature has their shapes, and after those their strides
 _SCALES = ("softmax_scale", "q_descale", "k_descale", "v_descale")
@@ -27,6 +28,7 @@ _SCALES = ("softmax_scale", "q_descale", "k_descale", "v_descale")
 class Refills:
     def __init__(self) -> None:
         self._by_family: OrderedDict[Signature, Planned] = OrderedDict()
+        self.by_size: OrderedDict[Signature, Planned] = OrderedDict()  # see resize.py
 
     def offer(self, signature: Signature, call: Call, planned: Planned) -> None:
         weights = planned.problem.weights
@@ -34,6 +36,8 @@ class Refills:
         if planned.plan and not weights.quantizes and not weights.dropout:
             remember(self._by_family, _without_scales(signature, call), planned)
             self._offer_to_grow(signature, planned)
+            if (family := family_of(signature, call)) and is_resizable(planned):
+                remember(self.by_size, family, planned)
 
     def _offer_to_grow(self, signature: Signature, planned: Planned) -> None:
         problem: Problem = planned.problem
@@ -44,17 +48,22 @@ class Refills:
 
     def find(self, signature: Signature, call: Call) -> Planned | None:
         """None leaves the call to the checks and the planner, also if it is a bad one."""
+        if (family := family_of(signature, call)) and (known := self.by_size.get(family)):
+            return resized(known, signature, call)
         if (known := self._by_family.get(_without_keys(signature))) and (values := _key_values(known, signature, call)):
-            return _refilled(known, len(SCALE_FIELDS), values)
+            return _refilled(known, len(VARIABLES), values)
         if known := self._by_family.get(_without_scales(signature, call)):
             scales = known_scale(call, known.problem.inputs.head_dim), known_factor("v_descale", call.v_descale)
             refilled = _refilled(known, 0, scales)
             self._offer_to_grow(signature, refilled)
+            if family and is_resizable(refilled):
+                remember(self.by_size, family, refilled)
             return refilled
         return None
 
     def clear(self) -> None:
         self._by_family.clear()
+        self.by_size.clear()
 
 
 def _may_grow(problem: Problem, keys: int) -> bool:

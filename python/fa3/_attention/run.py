@@ -117,7 +117,7 @@ class Forward(AttentionOperation):
 
     def __init__(self) -> None:
         super().__init__()
-        self._refills = Refills()
+        self.refills = Refills()
 
     def check(self, call: Call) -> Problem:
         return check_call(call)
@@ -128,7 +128,8 @@ class Forward(AttentionOperation):
     def run(self, planned: Planned, call: Call, tensors: Tensors) -> Results:
         problem, plan, _ = planned
         if call.kind is not None and call.kind != "sparse" and reads_values(call.q):
-            problem.check_values(tensors)
+            is_shared = plan and call.kind == "paged"  # its Problem may be that of a batch of another size
+            (self.check_only(call) if is_shared else problem).check_values(tensors)
         if call.out is None:
             return plan.run(tensors) if plan else attend_in_pytorch(problem, tensors)
         if plan and not overlaps_inputs(tensors, (problem.out.number,), plan.spans):
@@ -192,16 +193,16 @@ class Forward(AttentionOperation):
         return axes, (axes["out"], axes["lse"])
 
     def refilled(self, signature: Signature, call: Call) -> Planned | None:
-        return self._refills.find(signature, call)
+        return self.refills.find(signature, call)
 
     def plan_anew(self, signature: Signature, call: Call, tensors: Tensors) -> Planned:
         planned = super().plan_anew(signature, call, tensors)
-        self._refills.offer(signature, call, planned)
+        self.refills.offer(signature, call, planned)
         return planned
 
     def forget_plans(self) -> None:
         super().forget_plans()
-        self._refills.clear()
+        self.refills.clear()
 
 
 FORWARD = Forward()

@@ -69,7 +69,7 @@ class Form:
     Equal settings of different types, such as 1 and True, belong to different forms.
     """
 
-    __slots__ = ("_call_type", "_fields", "_first_listed", "_names", "is_plain", "settings", "tensors", "types")
+    __slots__ = ("_call_type", "_fields", "_first_listed", "is_plain", "names", "settings", "tensors", "types")
 
     def __init__(self, call_type: Any, *types: type) -> None:
         """`types` are those of the call's fields, and then of its listed tensors."""
@@ -79,8 +79,8 @@ class Form:
         self.tensors, self.settings = picker(tensors), picker(settings)
         self.types, self.is_plain = types, all(types[place] in PLAIN_TYPES for place in tensors)
         order = [*settings, *tensors]
-        self._call_type, self._names = call_type, [call_type._fields[place] for place in tensors if place < count]
-        self._first_listed = len(self._names) if count < len(call_type._fields) else None
+        self._call_type, self.names = call_type, [call_type._fields[place] for place in tensors if place < count]
+        self._first_listed = len(self.names) if count < len(call_type._fields) else None
         self._fields = picker([order.index(place) if place in order else -1 for place in range(count)])
 
     def assemble(self, settings: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
@@ -91,9 +91,9 @@ class Form:
         return tuple.__new__(self._call_type, fields)
 
     def named(self, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        return zip(itertools.chain(self._names, itertools.repeat("listed")), tensors, strict=False)
+        return zip(itertools.chain(self.names, itertools.repeat("listed")), tensors, strict=False)
 
     def in_order(self, by_name: dict[str, Any], count: int) -> list[Any]:
         """A value or None for each of `count` tensors."""
-        found = [*map(by_name.get, self._names), *by_name.get("listed", ())]
+        found = [*map(by_name.get, self.names), *by_name.get("listed", ())]
         return found + [None] * (count - len(found))

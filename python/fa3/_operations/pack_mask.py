@@ -98,8 +98,9 @@ def _bit_values() -> torch.Tensor:
 
 
 def unpack_block(bits: torch.Tensor, batches: slice, rows: slice, keys: slice) -> torch.Tensor:
-    """A part of a CPU mask, which broadcasts as the whole does. `keys` starts with a group."""
+    """A part of a CPU mask, which broadcasts as the whole does."""
     groups = torch.arange(keys.start // GROUP_KEYS, ceil_div(keys.stop, GROUP_KEYS), device="cpu")
     bits = bits[batches if bits.shape[0] > 1 else slice(1), :, rows if bits.shape[2] > 1 else slice(1)]
     flags = bits[:, :, :, groups.clamp(max=bits.shape[3] - 1), :, None] & _bit_values() != 0
-    return einops.rearrange(flags, f"{_STORED} -> {_PLAIN}", **_GROUP)[..., : keys.stop - keys.start]
+    plain = einops.rearrange(flags, f"{_STORED} -> {_PLAIN}", **_GROUP)
+    return plain.narrow(3, keys.start % GROUP_KEYS, keys.stop - keys.start)

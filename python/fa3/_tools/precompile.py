@@ -43,6 +43,7 @@ def precompile(
     causal: bool | None = None,
     features: Iterable[str] = (),
     cache_dtype: torch.dtype | None = None,
+    int8: bool = False,
     fp8: bool = False,
     fast_softmax: bool = False,
     jobs: int | None = None,
@@ -59,7 +60,7 @@ def precompile(
             "backward", "deterministic" and "precise_gradients". "merge_states", "sampling" and "segment_gemm" add
             those kernels. A bias may be float32 or have the output's dtype.
         cache_dtype: that of a paged FP8 cache.
-        fp8, fast_softmax: add the kernels for those options of `forward`.
+        int8, fp8, fast_softmax: add the kernels for those options of `forward`.
         jobs: by default, one for each core.
         progress: print a line on stderr for each kernel.
 
@@ -73,6 +74,7 @@ def precompile(
     if jobs is not None and (not is_integer(jobs) or jobs < 1):
         raise ValueError(f"jobs must be a positive integer or None, got {jobs!r}")
     precision = check_flag("fp8", fp8), check_flag("fast_softmax", fast_softmax)
+    int8 = check_flag("int8", int8)
     names = _choices("features", features or (), FEATURES)
     if cache_dtype is not None and (cache_dtype not in FP8_STORAGE or "paged" not in names):
         raise ValueError(
@@ -81,7 +83,9 @@ def precompile(
     dims = _dim_pairs(HEAD_DIMS if head_dims is None else head_dims)
     chosen = _choices("dtypes", dtypes, tuple(DTYPE_NAMES))
     usages = (
-        Usage(dtype, *pair, masks, frozenset(names), cache_dtype, *precision) for dtype in chosen for pair in dims
+        Usage(dtype, *pair, masks, frozenset(names), cache_dtype, *precision, int8=int8)
+        for dtype in chosen
+        for pair in dims
     )
     return compile_missing([program for usage in usages for program in programs_for(usage)], jobs, progress)
 

@@ -47,6 +47,7 @@ class Usage(NamedTuple):
     fast_softmax: bool
     page_sizes: tuple[int, ...] = (1, 16)
     invariance: tuple[bool, ...] = (False, True)
+    int8: bool = False
 
 
 def programs_for(usage: Usage) -> Iterator[Program]:
@@ -90,14 +91,15 @@ def _attention(usage: Usage) -> Iterator[Sample]:
     features, is_wide = usage.features, usage.dtype in SIXTEEN_BITS
     windows = _WINDOWS if "window_size" in features else (NO_WINDOW,)
     multiplies_cache = usage.dtype == FP8 and usage.cache_dtype in (None, FP8)
-    precisions = [
-        (fp8, fast)
+    precisions: list[dict[str, Any]] = [
+        {"fp8": fp8, "fast_softmax": fast}
         for fp8, fast in itertools.product({False, usage.fp8}, {False, usage.fast_softmax})
         if not (fast and not fp8 and is_wide) and not ("paged" in features and (fast or (fp8 and not multiplies_cache)))
     ]
-    for call, causal, window, (fp8, fast) in itertools.product(_shapes(usage), usage.causal, windows, precisions):
+    precisions += [{"int8": True}] * (usage.int8 and is_wide and "paged" not in features)
+    for call, causal, window, precision in itertools.product(_shapes(usage), usage.causal, windows, precisions):
         heads = call.q.shape[-2]
-        call = call._replace(causal=causal, window_size=window, fp8=fp8, fast_softmax=fast)
+        call = call._replace(causal=causal, window_size=window, **precision)
         call = call._replace(
             softcap=float("softcap" in features),
             sinks=_tensor(torch.float32, heads) if "sinks" in features else None,

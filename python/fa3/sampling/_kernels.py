@@ -99,7 +99,7 @@ def plan_draw(problem: Any, builder: PlanBuilder) -> Spec:
     params.uniforms = address_of(problem.uniforms and builder.contiguous(problem.uniforms))
     params.joint = problem.filter_apply_order == "joint"
     quads, (few, many) = ceil_div(vocabulary, 4 * _DRAW_THREADS), _HELD_QUADS
-    blocks = next((blocks for blocks in (2, 4) if quads <= blocks * few), 8)
+    blocks = next((blocks for blocks in (2, 4) if quads <= blocks * few), 8)  # `st.async` needs at least two
     program = draw_program(problem.values.dtype, problem.temperature is not None, few if quads <= 8 * few else many)
     builder.launch(params, Launch(program, batch * blocks, blocks))
     return out

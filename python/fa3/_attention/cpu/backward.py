@@ -77,7 +77,9 @@ def differentiate_in_pytorch(
     lse = lse.clone() if problem.recomputes_row_terms else lse
     if problem.recomputes_row_terms and not problem.is_empty:
         out = torch.zeros_like(out, dtype=torch.float32)
-        attend_into(problem._replace(weights=problem.weights._replace(quantizes=False)), tensors, out, lse)
+        attend_into(
+            problem._replace(weights=problem.weights._replace(quantizes=False, rounds_v=False)), tensors, out, lse
+        )
     delta = (dout.float() * out.float()).sum(3).transpose(1, 2) - (0 if dlse is None else dlse)
     dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
     pieces = (

@@ -1,15 +1,14 @@
 """The blocks of scores that the CPU works through, so that its memory stays linear in the lengths."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-_BLOCK = 512
+BLOCK = 512
 
 
-def blocks(start: int, stop: int) -> Iterator[slice]:
-    return (slice(at, min(at + _BLOCK, stop)) for at in range(start // _BLOCK * _BLOCK, stop, _BLOCK))
+def blocks(start: int, stop: int, size: int = BLOCK) -> list[slice]:
+    return [slice(at, min(at + size, stop)) for at in range(start // size * size, stop, size)]
 
 
 def indices(part: slice, axis: int) -> torch.Tensor:

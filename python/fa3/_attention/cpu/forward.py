@@ -6,31 +6,43 @@ import torch
 from ..._base.scaled_rows import LATENT, unpack_rows
 from ..._base.spec import Tensors
 from ..._operations.transpose import restore_v
+from ..choice import choose_forward
+from ..kernels.forward import ForwardChoice
 from ..problem import Problem
-from .blocks import blocks
-from .quantize import round_through_fp8
+from .blocks import BLOCK, blocks
+from .quantize import round_q_and_k, round_v, seen_keys
+from .softmax import RoundingSoftmax, Softmax
+
+_WORKERS = 132  # of the GPU whose rounding is followed
 
 
 def _attend_rows(
-    problem: Problem, tensors: Tensors, qkv: Tensors, scale: torch.Tensor, batches: slice, rows: slice
+    problem: Problem,
+    tensors: Tensors,
+    qkv: Tensors,
+    scale: torch.Tensor,
+    place: tuple[slice, slice],
+    rounding: ForwardChoice | None,
 ) -> Tensors:
-    """The output as (batch, head, row, dim), the LSE, and the largest score."""
-    q, k, v = qkv
-    grouped = einops.rearrange(q[:, rows].float(), "b s (h g) d -> b h g s d", h=k.shape[2])
-    top = grouped.new_full((len(q), q.shape[2], grouped.shape[3], 1), torch.finfo(grouped.dtype).min)
-    total, out = torch.zeros_like(top), top.new_zeros((*top.shape[:3], v.shape[3]))
-    for block, visible in problem.visibility.key_blocks(tensors, batches, rows, (q.shape[2], q.shape[1], k.shape[1])):
+    """The output as (batch, head, row, dim), the LSE, and the largest score. `place` is the batches and the rows."""
+    (q, k, v), block_keys = qkv, rounding.variant.tiling.block_keys if rounding else BLOCK
+    grouped = einops.rearrange(q[:, place[1]].float(), "b s (h g) d -> b h g s d", h=k.shape[2])
+    shape = len(q), q.shape[2], grouped.shape[3]
+    softmax = RoundingSoftmax(shape, rounding) if rounding else Softmax(shape)
+    out, maxima = grouped.new_zeros((*shape, v.shape[3])), grouped.new_full(shape, -torch.inf)
+    sizes = q.shape[2], q.shape[1], k.shape[1]
+    for block, visible in problem.visibility.key_blocks(tensors, *place, sizes, block_keys, bool(rounding)):
         keys, values = (einops.rearrange(x[:, block.keys].float(), "b s h d -> b h 1 s d") for x in (k, v))
         scores = (grouped @ keys.mT).flatten(1, 2) * scale
         scores = problem.scores.transform(scores, tensors, block).where(visible, -torch.inf)
-        previous, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
-        weights, shrink = (scores - top).exp(), (previous - top).exp()
-        total = total * shrink + weights.sum(-1, keepdim=True)
+        weights, shrink = softmax.weigh(scores)
+        if problem.weights.tracks_maxima:
+            maxima = maxima.maximum(scores.amax(-1))
         if dropout := problem.weights.dropout:
             weights = weights * dropout.factors(tensors, block, q.shape[2])
         out = out * shrink + (weights.unflatten(1, grouped.shape[1:3]) @ values).flatten(1, 2)
-    lse, maxima = top + total.log(), top.where(total != 0, -torch.inf)
-    return torch.where(total == 0, 0, out / total), lse.squeeze(-1), maxima.squeeze(-1)
+    total = softmax.total
+    return torch.where(total == 0, 0, out / total), (softmax.top + total.log()).squeeze(-1), maxima
 
 
 def _attend_dense(
@@ -38,10 +50,20 @@ def _attend_dense(
 ) -> Tensors:
     (q, k, v), (score_scale, out_scale) = qkv, (scale[batches] for scale in scales)
     shifts: torch.Tensor | float = 0.0
+    rounding = None
     if problem.weights.quantizes and k.shape[1]:
-        q, k, v, shifts = round_through_fp8(q, k, v, problem.packing, *problem.centred)
-    parts = [_attend_rows(problem, tensors, (q, k, v), score_scale, batches, rows) for rows in blocks(0, q.shape[1])]
+        choice, seen = choose_forward(problem, 0, _WORKERS), seen_keys(problem, tensors, batches, q, k)
+        q, k, shifts = round_q_and_k(q, k, seen, choice.variant.tiling.block_keys, problem.centred[0])
+        if problem.weights.rounds_v:
+            (v, v_mean), rounding = round_v(v, seen, problem.centred[1]), choice
+    places = ((batches, rows) for rows in blocks(0, q.shape[1]))
+    parts = [_attend_rows(problem, tensors, (q, k, v), score_scale, place, rounding) for place in places]
     out, lse, maxima = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
+    if rounding:
+        out = (
+            out
+            + einops.repeat(v_mean, "b 1 h d -> b (h g) 1 d", g=problem.inputs.group) * (lse != -torch.inf)[..., None]
+        )
     shifts = shifts * score_scale[..., 0]
     out, lse = problem.weights.with_sinks(out, lse + shifts, tensors)
     return (out * out_scale).transpose(1, 2), lse, maxima + shifts

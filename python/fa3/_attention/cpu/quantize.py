@@ -1,69 +1,78 @@
-"""What csrc/cutlass_kernels/quantize.cuh does to Q, K and V, in PyTorch: it returns the values that FP8 stands for."""
-
-from typing import Any
+"""What csrc/cutlass_kernels/quantize/ does to Q, K and V, in PyTorch. It gives the values that the 8 bits stand for."""
 
 import einops
 import torch
 
 from ..._base.dtypes import FP8
-from ..._base.rows import TILE_ROWS
-from ..kernels.quantize import rotated_dim
+from ..._base.spec import Tensors
+from ..kernels.quantize import ROTATED_CHANNELS
+from ..problem import Problem
+from .blocks import blocks
 
-_LARGEST = 448.0
+_LARGEST_INT8, _LARGEST_E4M3, _SMALLEST_UNIT = 127.0, 448.0, 2.0**-120
 _HEADROOM = 16.0
-_SAMPLE_RUNS, _RUN_TOKENS = 8, 16
+_SAMPLE_RUNS, _RUN_KEYS = 8, 16
 
 
-def _floats(values: list[Any]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float32, device="cpu")
+def seen_keys(problem: Problem, tensors: Tensors, batches: slice, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    """Whether some query sees them, as (batch, key, KV head, 1)."""
+    (batch, queries, heads, _), (keys, kv_heads), bias = q.shape, k.shape[1:3], problem.scores.bias
+    seen = q.new_zeros((batch, heads, keys), dtype=torch.bool)
+    for rows in blocks(0, queries):
+        for block, visible in problem.visibility.key_blocks(tensors, batches, rows, (heads, queries, keys)):
+            visible = visible & (block.of(bias.values.bind(tensors)).float() != -torch.inf) if bias else visible
+            seen[..., block.keys] |= visible.any(-2)
+    return einops.rearrange(seen, "b (h g) s -> b s h 1 g", h=kv_heads).any(4)
 
 
-def _signs(head_dim: int) -> torch.Tensor:
-    mixed = [(channel + 1) * 0x9E3779B1 % 2**32 for channel in range(head_dim)]
-    return _floats([-1 if (m ^ m >> 15) * 0x2C1B3C6D % 2**32 >> 31 else 1 for m in mixed])
+def _sample(x: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+    """Evenly spread over the keys that are seen."""
+    size, counts = _SAMPLE_RUNS * _RUN_KEYS, seen.sum(1, keepdim=True)
+    ranks = torch.arange(size, device=x.device)[:, None, None] * counts // size
+    keys = (~seen).sort(dim=1, stable=True).indices.gather(1, ranks)
+    return x.take_along_dim(keys, 1).float().where(counts > 0, 0)
 
 
-def _rotation(head_dim: int, device: torch.device) -> torch.Tensor:
-    matrix = _floats([[1]])
-    while len(matrix) < head_dim:
-        matrix = torch.kron(_floats([[1, 1], [1, -1]]), matrix)
-    return (_signs(head_dim)[:, None] * matrix * head_dim**-0.5).to(device)
+def _mean(sample: torch.Tensor, dtype: torch.dtype, is_wanted: bool) -> torch.Tensor:
+    runs = sample.unflatten(1, (_SAMPLE_RUNS, _RUN_KEYS))
+    means = runs.mean(2).sort(dim=1).values
+    mean, narrowest = means[:, 1:-1].mean(1, keepdim=True), (runs.amax(2) - runs.amin(2)).amin(1, keepdim=True)
+    harmless = mean.clamp(2 * means[:, -1:].clamp(max=0), 2 * means[:, :1].clamp(min=0))
+    return harmless.where((mean.abs() > narrowest / 5) & is_wanted, 0).to(dtype).float()
+
+
+def _rotated(x: torch.Tensor) -> torch.Tensor:
+    channels = torch.arange(ROTATED_CHANNELS, device=x.device)
+    bits = channels[:, None] >> torch.arange(6, device=x.device) & 1
+    flips = (bits[:, None] * bits).sum(2) + (bits[:, 3] * bits[:, 4] + bits[:, 2] * bits[:, 5])[:, None]
+    panels = torch.nn.functional.pad(x.float(), (0, -x.shape[3] % ROTATED_CHANNELS)).unflatten(
+        3, (-1, ROTATED_CHANNELS)
+    )
+    return (panels @ ((1 - 2 * (flips % 2)).float() * ROTATED_CHANNELS**-0.5)).flatten(3)
 
 
 def _peak(x: torch.Tensor) -> torch.Tensor:
     return x.abs().amax((1, 3), keepdim=True)
 
 
-def _round(x: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
-    descale = (peak / _LARGEST).clamp(min=1e-18)
-    return (x / descale).clamp(-_LARGEST, _LARGEST).to(FP8).float() * descale
+def _through_int8(x: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
+    unit = peak / _LARGEST_INT8 + _SMALLEST_UNIT
+    return (x / unit).round() * unit
 
 
-def _centre(x: torch.Tensor, enabled: bool = True) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The tensor less its sampled mean, that mean, and the range that the sample suggests."""
-    size = _SAMPLE_RUNS * _RUN_TOKENS
-    sample = x[:, torch.arange(size, device=x.device) * x.shape[1] // size].float()
-    runs = einops.rearrange(sample, "b (run token) h d -> b run token h d", run=_SAMPLE_RUNS)
-    mean = runs.mean(2).sort(dim=1).values[:, 1:-1].mean(1, keepdim=True)
-    narrowest = (runs.amax(2) - runs.amin(2)).amin(1, keepdim=True)
-    mean = torch.where((mean.abs() <= narrowest / 5) | (not enabled), 0, mean).to(x.dtype).float()
-    return x - mean, mean, _HEADROOM * _peak(sample - mean)
+def round_q_and_k(q: torch.Tensor, k: torch.Tensor, seen: torch.Tensor, block_keys: int, centres: bool) -> Tensors:
+    """Both in float32, and what each row's unscaled scores lost with K's mean."""
+    mean = _mean(_sample(k, seen), k.dtype, centres)
+    shifts = (q * mean.repeat_interleave(q.shape[2] // k.shape[2], dim=2)).sum(-1).transpose(1, 2)
+    q, k = _rotated(q), _rotated((k / 2 - mean / 2).to(k.dtype).where(seen, 0)) * 2
+    k = torch.cat([_through_int8(block, _peak(block)) for block in k.split(block_keys, 1)], 1)
+    return _through_int8(q, q.abs().amax(3, keepdim=True)), k, shifts
 
 
-def _round_queries(q: torch.Tensor, rotation: torch.Tensor, packing: int) -> torch.Tensor:
-    """Each tile of the attention kernel has a scale of its own."""
-    rows = einops.rearrange(q.float(), "b s (stream packed) d -> b (s packed) stream d", packed=packing)
-    tiles = [_round(tile @ rotation, _peak(tile) * rotation.shape[1] ** 0.5) for tile in rows.split(TILE_ROWS, dim=1)]
-    return einops.rearrange(torch.cat(tiles, dim=1), "b (s packed) stream d -> b s (stream packed) d", packed=packing)
-
-
-def round_through_fp8(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, packing: int, centres_keys: bool, centres_values: bool
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Float32 Q, K and V to attend over, and what each row's unscaled scores lost with K's mean."""
-    rotation = _rotation(rotated_dim(q.shape[3], v.shape[3]), q.device)[: q.shape[3]]
-    (k, k_mean, k_range), (v, v_mean, v_range) = _centre(k, centres_keys), _centre(v, centres_values)
-    shifts = (q * k_mean.repeat_interleave(q.shape[2] // k.shape[2], dim=2)).sum(-1).transpose(1, 2)
-    k = (k / 2).to(q.dtype).float() @ rotation * 2
-    k, v = _round(k, k_range.maximum(_peak(k))), _round(v, v_range.maximum(_peak(v)))
-    return _round_queries(q, rotation, packing), k, v + v_mean, shifts
+def round_v(v: torch.Tensor, seen: torch.Tensor, centres: bool) -> Tensors:
+    """V less its mean in float32, and that mean."""
+    sample = _sample(v, seen)
+    mean = _mean(sample, v.dtype, centres)
+    v = (v - mean).where(seen, 0)
+    unit = (_HEADROOM * _peak(sample - mean)).maximum(_peak(v)) / _LARGEST_E4M3 + _SMALLEST_UNIT
+    return (v / unit).clamp(-_LARGEST_E4M3, _LARGEST_E4M3).to(FP8).float() * unit, mean

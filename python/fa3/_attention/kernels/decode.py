@@ -17,7 +17,7 @@ from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
 from ..problem import Problem
 from .features import Features, name_dims
-from .params import SCALE_FIELDS, fill_q_tail, fill_shared, forward_params
+from .params import VARIABLES, fill_q_tail, fill_shared, forward_params
 from .split import SLOTS_PER_WORKER, plan_merge
 from .tiles import SHARED_LIMIT
 
@@ -201,7 +201,7 @@ def plan_decode(
     inputs, variant, params = problem.inputs, choice.variant, choice.variant.program.params()
     fill_shared(params, problem, out, lse, inputs.group)
     if variant.shares_v:
-        fill_q_tail(params, inputs, variant.value_dim, builder)
+        fill_q_tail(params, inputs, variant.value_dim)
     params.k_rows, params.v_rows = Rows.of(inputs.k), Rows.of(inputs.v)
     params.most_parts, params.cluster_size, params.decode_queries = choice[1:]
     params.least_share = _LEAST_SHARES[inputs.k.itemsize]
@@ -223,4 +223,4 @@ def plan_decode(
 
 def launch_decode(builder: PlanBuilder, params: Any, launches: list[Launch]) -> None:
     if launches:
-        builder.launch(params, *launches, variables=SCALE_FIELDS + KEY_FIELDS)
+        builder.launch(params, *launches, variables=VARIABLES + KEY_FIELDS)

@@ -25,7 +25,6 @@ from .tile_queue import plan_queue
 from .tiles import SHARED_LIMIT, has_small_pages
 
 PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
-WIDENED_AHEAD = 6  # under MLA over FP8: the panels of the next block that the back widens before it multiplies
 
 
 def wgmma_shapes(dtype: torch.dtype) -> list[str]:
@@ -68,7 +67,6 @@ class PanelVariant:
                 "head_dim": self.head_dim,
                 "value_dim": self.value_dim,
                 "held_panels": self.held_panels,
-                "widened_ahead": WIDENED_AHEAD,
                 "queued": self.features.queued,
                 **self.features.options(forward=True),
                 **own,
@@ -135,7 +133,7 @@ def plan_panels(
     params.reads_keys_once = rows <= GROUP_ROWS * max(sequences.ragged_count, 1) and packing == inputs.group
     fill_shared(params, problem, out, lse, packing)
     if variant.shares_v:
-        fill_q_tail(params, problem.inputs, variant.value_dim, builder)
+        fill_q_tail(params, problem.inputs, variant.value_dim)
     params.most_parts, params.cluster_size, params.decode_queries = parts, cluster_size, choice.decode_queries
     main = plan_workers(params, builder, variant, streams, row_tiles, k.itemsize)
     params.k_rows, params.v_rows = Rows.of(k), Rows.of(v)

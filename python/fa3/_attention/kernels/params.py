@@ -4,7 +4,6 @@ import ctypes
 import functools
 from typing import Any
 
-from ..._base.plan import PlanBuilder
 from ..._base.rows import Packing, Rows
 from ..._base.spec import Spec, address_of
 from ..._hooks.bound import hook_fields
@@ -16,7 +15,8 @@ from ..problem import Problem
 from .schedule import Schedule
 
 Fields = tuple[tuple[str, Any], ...]
-SCALE_FIELDS = ("score_scale", "out_scale")  # the first variables of both kernels' stages
+SCALE_FIELDS = ("score_scale", "out_scale")
+VARIABLES = (*SCALE_FIELDS, "q_lengths.tokens", "q_lengths.sequences", "k_lengths.sequences")  # of both kernels' stages
 _RECORD_BYTES, _WEIGHT_BYTES = 48, 8
 
 
@@ -60,12 +60,11 @@ def forward_params(*hooks: Hook, shares_v: bool = False) -> Any:
     return with_policies("ForwardParams", _FIELDS, *hooks, last=(("q_tail_rows", Rows),) * shares_v)
 
 
-def fill_q_tail(params: Any, inputs: Inputs, first_channel: int, builder: PlanBuilder) -> None:
+def fill_q_tail(params: Any, inputs: Inputs, first_channel: int) -> None:
     """Where V lies in K, Q's channels past V's have rows of their own. `fill_shared` must come first."""
-    if inputs.q_tail is None:
+    if (tail := inputs.q_tail) is None:
         params.q_tail_rows = Rows.of(inputs.q._replace(address=inputs.q.address + first_channel * inputs.q.itemsize))
     else:
-        tail = builder.readable(inputs.q_tail)
         params.q_tail_rows = Rows.of(tail)
         params.q_units += tail.shape[3] * tail.itemsize // 16
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..._base.plan import PlanBuilder
 from ..._base.sizes import ceil_div
 from ..._jit.kernel import Launch
-from .params import SCALE_FIELDS
+from .params import VARIABLES
 from .schedule import make_schedule, section_keys
 
 
@@ -34,7 +34,7 @@ def launch_persistent(
 ) -> None:
     """The tile planner, if any, goes first. What runs beside the main kernel goes right before it."""
     if beside:
-        builder.launch(params, *queue, variables=SCALE_FIELDS)
+        builder.launch(params, *queue, variables=VARIABLES)
         beside()
         queue = []
-    builder.launch(params, *queue, *launches, variables=SCALE_FIELDS, **maps)
+    builder.launch(params, *queue, *launches, variables=VARIABLES, **maps)

@@ -1,125 +1,124 @@
-"""Plans csrc/cutlass_kernels/quantize.cuh, the pass that `fp8=True` runs before attention."""
+"""Plans csrc/cutlass_kernels/quantize/, the pass that `int8=True` and `fp8=True` run before attention."""
 
 import ctypes
 import functools
+from typing import Any
 
 import torch
 
 from ..._base.descales import Factors
 from ..._base.dtypes import CPP_TYPES, DTYPE_NAMES, FP8
 from ..._base.plan import PlanBuilder
-from ..._base.rows import Lengths, Packing, Rows, count_tiles
+from ..._base.rows import Lengths, Rows, count_tiles
 from ..._base.sizes import ceil_div, round_up
-from ..._base.spec import Spec, address_of
+from ..._base.spec import address_of
 from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
 from ..._operations.transpose import Transposed, transposed_shape
 from ..problem import Problem
+from .features import name_dims
+from .seen_keys import plan_seen_keys
 
+ROTATED_CHANNELS = 64  # Q and K are padded to a multiple
 _REPAIR_BLOCKS = 256  # nearly always they find nothing to do, so they must be few enough to start at once
+_KERNELS = {
+    "sample": ("sample", "sampler of means"),
+    "round_tiles": ("round", "quantiser"),
+    "repair_overflows": ("round", "overflow repair"),
+}
 
 
 class QuantizeParams(ctypes.Structure):
     _fields_ = (
-        *((name, Rows) for name in ("q", "k", "v")),
-        *((name, ctypes.c_void_p) for name in ("q_out", "k_out", "lse")),
-        *((name, ctypes.c_void_p) for name in ("q_descales", "kv_descales", "means", "overflows")),
+        *((name, Rows) for name in ("k", "v")),
+        *((name, ctypes.c_void_p) for name in ("k_out", "k_units", "k_means", "v_units", "v_means", "overflows")),
         ("v_out", Transposed),
-        *((name, Lengths) for name in ("q_lengths", "k_lengths")),
-        ("packing", Packing),
-        ("softmax_scale", ctypes.c_float),
-        *((name, ctypes.c_uint32) for name in ("heads", "q_streams", "kv_heads", "query_tiles", "key_tiles")),
-        *(
-            (name, ctypes.c_uint32)
-            for name in ("sample_blocks", "kv_blocks", "repair_splits", "centres_keys", "centres_values")
-        ),
+        ("k_lengths", Lengths),
+        ("seen", ctypes.c_void_p),  # null where all keys are
+        ("seen_head_words", ctypes.c_int64),
+        *((name, ctypes.c_uint32) for name in ("key_tiles", "value_tiles", "tiles")),  # the last is the larger of them
+        *((name, ctypes.c_uint32) for name in ("kv_heads", "repair_splits", "centres_keys", "centres_values")),
     )
-
-
-def rotated_dim(head_dim: int, value_dim: int) -> int:
-    """The rotation needs a power of two, and one block of threads serves Q, K and V."""
-    return max(1 << (max(head_dim, value_dim) - 1).bit_length(), 64)
 
 
 def quantize_programs(
-    dtype: torch.dtype, head_dim: int, value_dim: int, ragged: bool = False, packed: bool = False
-) -> tuple[Program, Program]:
-    """The kernel that quantises, and the one that repairs what overflowed."""
-    kind = (dtype, round_up(head_dim, 8), round_up(value_dim, 8), ragged)
-    return _program(False, *kind, packed or ragged), _program(True, *kind, False)
+    dtype: torch.dtype, head_dim: int, value_dim: int, block_keys: int, ragged: bool = False
+) -> list[Program]:
+    """In the order in which they run. `value_dim` is 0 if V stays as it is."""
+    kind = dtype, round_up(head_dim, 8), round_up(value_dim, 8), ragged
+    programs = [_program("sample", *kind), _program("round_tiles", *kind, block_keys)]
+    return [*programs, _program("repair_overflows", *kind)] if value_dim else programs
 
 
 @functools.cache
-def _program(repairs: bool, dtype: torch.dtype, head_dim: int, value_dim: int, ragged: bool, packed: bool) -> Program:
-    padded_dim = rotated_dim(head_dim, value_dim)
-    resident_threads = 512 if repairs else 1024 if padded_dim == 256 else 768
-    kind = f"{DTYPE_NAMES[dtype]}{' ragged' if ragged else ' packed' * packed}"
-    dims = {"head_dim": head_dim, "value_dim": value_dim, "padded_dim": padded_dim}
+def _program(
+    function: str, dtype: torch.dtype, head_dim: int, value_dim: int, ragged: bool, block_keys: int = 0
+) -> Program:
+    (header, name), threads = _KERNELS[function], 2 * round_up(max(head_dim, value_dim), ROTATED_CHANNELS)
+    sides = f"K and V of head dim {name_dims(head_dim, value_dim)}" if value_dim else f"K of head dim {head_dim}"
+    options: dict[str, Any] = {"element": CPP_TYPES[dtype], "ragged": ragged, "rounds_v": value_dim > 0}
     return make_program(
-        f"the {kind} {'overflow repair' if repairs else 'quantiser'} for head dim {head_dim}",
-        "csrc/cutlass_kernels/quantize.cuh",
-        "repair_overflows" if repairs else "quantize",
+        f"the {DTYPE_NAMES[dtype]}{' ragged' * ragged} {name} for {sides}",
+        f"csrc/cutlass_kernels/quantize/{header}.cuh",
+        function,
         QuantizeParams,
-        {"element": CPP_TYPES[dtype], **dims, "ragged": ragged, "packed": packed},
-        threads=2 * padded_dim,
-        min_blocks=resident_threads // (2 * padded_dim),
+        options | {"head_dim": head_dim, "value_dim": value_dim, "block_keys": block_keys},
+        threads=threads,
+        min_blocks=ceil_div(512 if block_keys > 128 else 768, threads) if block_keys else 1,
     )
 
 
-def plan_quantize(problem: Problem, packing: int, lse: Spec | None, builder: PlanBuilder) -> Problem:
-    """Returns the problem that is left: rotated FP8 inputs with V transposed, and what undoes their scales and shifts.
+def plan_quantize(problem: Problem, block_keys: int, builder: PlanBuilder) -> Problem:
+    """Returns the problem that is left: a rotated INT8 K, perhaps a transposed FP8 V, and their units and means.
 
-    The inputs are readable. `lse` is filled with what taking out K's mean takes from it.
+    The inputs are readable, and `block_keys` is the attention kernel's.
     """
     inputs, sequences, params = problem.inputs, problem.sequences, QuantizeParams()
-    batch, kv_heads, dim = inputs.batch, inputs.kv_heads, rotated_dim(inputs.head_dim, inputs.value_dim)
-    params.q, params.k, params.v = map(Rows.of, inputs[:3])
-    params.q_lengths = Lengths(address_of(sequences.q_offsets), inputs.queries, sequences.ragged_count)
-    params.k_lengths = Lengths(address_of(sequences.k_offsets), inputs.keys, sequences.ragged_count)
-    params.heads, params.q_streams, params.kv_heads = inputs.heads, inputs.heads // packing, kv_heads
-    params.query_tiles = count_tiles(inputs.queries * packing, sequences.ragged_count)
-    params.key_tiles, params.packing = count_tiles(inputs.keys, sequences.ragged_count), Packing.of(packing)
-    params.softmax_scale, (params.centres_keys, params.centres_values) = problem.scores.scale, problem.centred
+    value_dim = inputs.value_dim if problem.weights.rounds_v else 0
+    sample, rounding, *repair = quantize_programs(
+        inputs.dtype, inputs.head_dim, value_dim, block_keys, sequences.ragged
+    )
+    params.k, params.k_lengths = (
+        Rows.of(inputs.k),
+        Lengths(address_of(sequences.k_offsets), inputs.keys, sequences.ragged_count),
+    )
+    params.kv_heads, (params.centres_keys, params.centres_values) = inputs.kv_heads, problem.centred
+    params.key_tiles = count_tiles(inputs.keys, sequences.ragged_count, block_keys)
+    params.value_tiles = count_tiles(inputs.keys, sequences.ragged_count)
+    params.tiles = max(params.key_tiles, params.value_tiles) if repair else params.key_tiles
+    if seen := plan_seen_keys(problem, builder):
+        params.seen, params.seen_head_words = seen.address, seen.strides[0] * (seen.shape[0] > 1)
 
-    q = builder.scratch((batch, inputs.heads, inputs.queries, dim), FP8).transpose(1, 2)
-    k = builder.scratch((batch, kv_heads, inputs.keys, dim), FP8).transpose(1, 2)
+    channels, heads, sides = sample.threads // 2, sequences.count * inputs.kv_heads, 1 + len(repair)
+    problem = _with_rounded_keys(problem, params, channels, builder)
+    launches = [Launch(sample, sides * heads), Launch(rounding, sides * inputs.batch * inputs.kv_heads * params.tiles)]
+    if repair:
+        problem = _with_rounded_values(problem, params, channels, builder)
+        params.repair_splits = min(params.value_tiles, ceil_div(_REPAIR_BLOCKS, heads))
+        launches.append(Launch(repair[0], heads * params.repair_splits))
+    builder.launch(params, *launches)
+    return problem
+
+
+def _with_rounded_keys(problem: Problem, params: QuantizeParams, channels: int, builder: PlanBuilder) -> Problem:
+    inputs, sequences = problem.inputs, problem.sequences
+    heads = inputs.batch, inputs.kv_heads
+    k = builder.scratch((*heads, inputs.keys, round_up(inputs.head_dim, ROTATED_CHANNELS)), torch.int8).transpose(1, 2)
+    units = builder.scratch((*heads, params.key_tiles), torch.float32)
+    means = builder.scratch((sequences.count, inputs.kv_heads, channels // 2), torch.float32)  # as pairs of 16 bits
+    params.k_out, params.k_units, params.k_means = k.address, units.address, means.address
+    if sequences.ragged:  # all sequences number their blocks together
+        units = units.viewed((sequences.count, *units.shape[1:]), (0, *units.strides[1:]))
+    return problem._replace(inputs=inputs._replace(k=k), scores=problem.scores._replace(k_descale=units, k_means=means))
+
+
+def _with_rounded_values(problem: Problem, params: QuantizeParams, channels: int, builder: PlanBuilder) -> Problem:
+    inputs, sequences = problem.inputs, problem.sequences
+    heads = sequences.count, inputs.kv_heads
     v = builder.scratch(transposed_shape(inputs.v.shape, sequences.ragged_count), FP8)
-    q_descales = builder.scratch((batch, params.q_streams, params.query_tiles), torch.float32)
-    # The third axis of these is K or V.
-    kv_descales, overflows = (builder.scratch((sequences.count, kv_heads, 2), torch.float32) for _ in range(2))
-    means = builder.scratch((sequences.count, kv_heads, 2, dim), torch.float32)
-    params.q_out, params.k_out, params.v_out = (
-        q.address,
-        k.address,
-        Transposed.of(v, inputs.keys, sequences.ragged_count),
-    )
-    params.q_descales, params.kv_descales, params.means = q_descales.address, kv_descales.address, means.address
-    params.overflows, params.lse = overflows.address, address_of(lse)
-    _plan_launches(params, problem, builder)
-
-    if sequences.ragged:  # all sequences number their tiles together
-        q_descales = q_descales.viewed((sequences.count, *q_descales.shape[1:]), (0, *q_descales.strides[1:]))
-    v_descale = Factors(1.0, kv_descales.select(2, 1))
-    return problem._replace(
-        inputs=inputs._replace(q=q, k=k, v=v, transposed_v=True),
-        scores=problem.scores._replace(q_descale=q_descales, k_descale=kv_descales.select(2, 0)),
-        weights=problem.weights._replace(v_descale=v_descale, v_means=means.select(2, 1)),
-    )
-
-
-def _plan_launches(params: QuantizeParams, problem: Problem, builder: PlanBuilder) -> None:
-    """The first samples K and V for their means and ranges, the second rounds them, and the third mends overflows."""
-    inputs, ragged = problem.inputs, problem.sequences.ragged
-    quantize, repair = quantize_programs(
-        inputs.dtype, inputs.head_dim, inputs.value_dim, ragged, params.packing.heads > 1
-    )
-    streams = 2 * problem.sequences.count * inputs.kv_heads
-    q_blocks = inputs.batch * params.q_streams * params.query_tiles
-    kv_blocks = 2 * inputs.batch * inputs.kv_heads * params.key_tiles
-    params.repair_splits = min(params.key_tiles, ceil_div(_REPAIR_BLOCKS, streams))
-    sampling, rounding = QuantizeParams.from_buffer_copy(params), QuantizeParams.from_buffer_copy(params)
-    sampling.sample_blocks, rounding.kv_blocks = streams, kv_blocks
-    # Rounding Q hides the sample's latency, unless Q's share of the LSE has to wait for K's mean.
-    builder.launch(sampling, Launch(quantize, streams + (0 if params.lse else q_blocks)))
-    builder.launch(rounding, Launch(quantize, kv_blocks + (q_blocks if params.lse else 0)))
-    builder.launch(params, Launch(repair, streams * params.repair_splits))
+    units, overflows = (builder.scratch(heads, torch.float32) for _ in range(2))
+    means = builder.scratch((*heads, channels), torch.float32)
+    params.v, params.v_out = Rows.of(inputs.v), Transposed.of(v, inputs.keys, sequences.ragged_count)
+    params.v_units, params.overflows, params.v_means = units.address, overflows.address, means.address
+    weights = problem.weights._replace(v_descale=Factors(1.0, units), v_means=means)
+    return problem._replace(inputs=inputs._replace(v=v, transposed_v=True), weights=weights)

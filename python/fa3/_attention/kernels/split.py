@@ -54,10 +54,10 @@ def count_slots(params: Any, listed: bool) -> int:
 
 
 @functools.cache
-def combine_program(out_dtype: torch.dtype, few_rows: bool, in_order: bool) -> Program:
-    title = f"the merge of {'few' if few_rows else 'many'} split rows{' in order' * in_order}"
+def combine_program(out_dtype: torch.dtype, is_small: bool, in_order: bool) -> Program:
+    title = f"the merge of {'small' if is_small else 'large'} split tiles{' in order' * in_order}"
     options: dict[str, Any] = {"output": CPP_TYPES[out_dtype], "in_order": in_order}
-    threads = 128 if few_rows else 512
+    threads = 128 if is_small else 512
     return make_program(title, "hopper/split/combine.cuh", "combine", forward_params(), options, threads=threads)
 
 

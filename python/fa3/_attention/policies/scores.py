@@ -24,7 +24,11 @@ from .bias import Bias, check_bias
 from .sequences import Sequences
 
 # The floats lie apart: as neighbours ptxas loads them as a pair, and the backward pass with a cap then spills more.
-FIELDS = (("score_scale", ctypes.c_float), ("q_descale", PerHead), ("k_descale", PerHead), ("softcap", ctypes.c_float))
+FIELDS = (
+    ("score_scale", ctypes.c_float),
+    *((name, PerHead) for name in ("q_descale", "k_descale", "k_means")),
+    ("softcap", ctypes.c_float),
+)
 _SOFTCAP_RANGE = (1e-12, 1e12)  # beyond these float32 cannot tell one cap from another, and its products would overflow
 
 
@@ -51,6 +55,7 @@ class Scores(NamedTuple):
     softcap: float
     hook: BoundHook | None
     bias: Bias | None
+    k_means: Spec | None = None  # which the quantiser took out of K, and the LSE gets back
 
     @property
     def has_slope(self) -> bool:
@@ -74,6 +79,8 @@ class Scores(NamedTuple):
     def fill(self, params: Any) -> None:
         params.score_scale, params.softcap = self.scale, self.softcap
         params.q_descale, params.k_descale = PerHead.of(self.q_descale), PerHead.of(self.k_descale)
+        if self.k_means:
+            params.k_means = PerHead.of(self.k_means)
         if self.hook:
             self.hook.fill(params)
         if self.bias:

@@ -37,6 +37,7 @@ class Sequences(NamedTuple):
     most_parts: int = ANY_PARTS  # that a request's keys may be split into
     batch_invariant: bool = False
     indices: Spec | None = None  # each sequence of a sparse call is one query, with this list of a cache's slots
+    true_sizes: tuple[int, int] | None = None  # the tokens and the requests, in a problem that was enlarged
 
     @property
     def ragged(self) -> bool:
@@ -76,8 +77,9 @@ class Sequences(NamedTuple):
         )
 
     def fill(self, params: Any, inputs: Inputs) -> None:
-        params.q_lengths = Lengths(address_of(self.q_offsets), inputs.queries, self.count)
-        params.k_lengths = Lengths(address_of(self.k_offsets), inputs.keys, self.count)
+        queries, count = self.true_sizes or (inputs.queries, self.count)
+        params.q_lengths = Lengths(address_of(self.q_offsets), queries, count)
+        params.k_lengths = Lengths(address_of(self.k_offsets), inputs.keys, count)
         if table := self.page_table or self.indices:
             params.pages = Pages.of(table, *inputs.k.shape[:2])
 

@@ -16,7 +16,7 @@ from ..._hooks.cpp import Hook
 from ..._hooks.masks import PREFIX, bind_mask, reads, write_mask
 from ..._operations.mask_summary import PARTIAL, VISIBLE, MaskBits, plan_summary, states_of, summary_shape
 from ..._operations.pack_mask import check_boolean_mask, plan_packing, unpack_block
-from ..cpu.blocks import Block, blocks, indices
+from ..cpu.blocks import BLOCK, Block, blocks, indices
 from ..inputs import Inputs
 from .sequences import Sequences, check_lengths_covered
 
@@ -116,7 +116,13 @@ class Visibility(NamedTuple):
         check_lengths_covered("mask", self.mask_extent, lengths, not (self.function and self.mask_cells))
 
     def key_blocks(
-        self, tensors: tuple[torch.Tensor, ...], batches: slice, rows: slice, sizes: tuple[int, int, int]
+        self,
+        tensors: tuple[torch.Tensor, ...],
+        batches: slice,
+        rows: slice,
+        sizes: tuple[int, int, int],
+        block_keys: int = BLOCK,
+        from_last: bool = False,
     ) -> Iterator[tuple[Block, torch.Tensor]]:
         """For the CPU: the blocks that these rows visit, and which of their scores are visible.
 
@@ -126,7 +132,8 @@ class Visibility(NamedTuple):
         (left, right), diagonal = self.window, indices(rows, 2) + keys - queries
         if self.causal_requests and self.causal_requests.bind(tensors)[batches.start]:
             right = 0
-        for part in blocks(max(int(diagonal[0]) - left, 0), min(int(diagonal[-1]) + right + 1, keys)):
+        parts = blocks(max(int(diagonal[0]) - left, 0), min(int(diagonal[-1]) + right + 1, keys), block_keys)
+        for part in reversed(parts) if from_last else parts:
             distance, block = indices(part, 3) - diagonal, Block(batches, rows, part)
             visible = (distance >= -left) & (distance <= right)
             if self.mask:

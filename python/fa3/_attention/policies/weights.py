@@ -11,7 +11,7 @@ import torch
 
 from ..._base.checks import check_flag, check_same_device, check_tensor
 from ..._base.descales import Factors, check_descale
-from ..._base.dtypes import FP8
+from ..._base.dtypes import FP8, SIXTEEN_BITS
 from ..._base.plan import PlanBuilder
 from ..._base.rows import PerHead
 from ..._base.spec import Spec, Tensors, address_of
@@ -42,7 +42,8 @@ class WeightSwitches:
 class Weights(NamedTuple):
     sinks: Spec | None
     v_descale: Factors
-    quantizes: bool  # 16-bit inputs, to FP8
+    quantizes: bool  # Q and K, from 16 bits to INT8
+    rounds_v: bool  # and V and the weights, to FP8
     fast_softmax: bool
     keeps_fp8: bool  # a paged cache may be multiplied as it is, and need not be widened
     dropout: Dropout | None
@@ -92,6 +93,11 @@ def sinks_gradient(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) 
 
 def check_weights(call: Any, inputs: Inputs, sequences: Sequences) -> Weights:
     fp8, fast_softmax = check_flag("fp8", call.fp8), check_flag("fast_softmax", call.fast_softmax)
+    int8 = check_flag("int8", call.int8)
+    if int8 and fp8:
+        raise ValueError("int8=True keeps V in 16 bits and fp8=True rounds it, so give only one of them")
+    if int8 and inputs.dtype not in SIXTEEN_BITS:
+        raise ValueError(f"int8=True needs 16-bit inputs, but they are {inputs.dtype}")
     if fast_softmax and not fp8 and inputs.dtype != FP8:
         raise ValueError(f"fast_softmax=True needs {FP8} inputs or fp8=True, but the inputs are {inputs.dtype}")
     if fp8 and sequences.paged and not inputs.dtype == inputs.k.dtype == FP8:
@@ -104,10 +110,12 @@ def check_weights(call: Any, inputs: Inputs, sequences: Sequences) -> Weights:
             raise ValueError(f"sinks has shape {sinks.shape}, but must be (heads,) = ({inputs.heads},)")
         check_same_device("sinks", sinks.device, inputs.q.device)
     v_descale = check_descale("v_descale", call.v_descale, inputs.k, sequences.count)
+    quantizes = (fp8 or int8) and inputs.dtype != FP8 and not inputs.has_large_heads
     return Weights(
         sinks,
         v_descale,
-        fp8 and inputs.dtype != FP8 and not inputs.has_large_heads,
+        quantizes,
+        quantizes and fp8,
         fast_softmax,
         fp8 and sequences.paged,
         check_dropout(call),

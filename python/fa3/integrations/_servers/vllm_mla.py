@@ -6,6 +6,7 @@ import torch
 from vllm.v1.attention.backends.mla import flashattn_mla
 from vllm.v1.attention.backends.mla.prefill.flash_attn import FlashAttnPrefillBackend
 
+from ..._attention.api import forward
 from ..._attention.call import Call
 from ..._attention.run import attend
 from .kernels import LayerKind, compile_for
@@ -35,7 +36,10 @@ class Impl(ReadingFp8, flashattn_mla.FlashAttnMLAImpl):
     def kinds(self, dtype: torch.dtype) -> list[LayerKind]:
         latent, expanded = (self.head_size, self.kv_lora_rank), (self.qk_head_dim, self.v_head_dim)
         invariant = self.batch_invariant_enabled
-        return [LayerKind(dtype, latent, invariant, 16, self._cache_dtype), LayerKind(dtype, expanded, invariant)]
+        return [
+            LayerKind(dtype, latent, invariant, 16, self._cache_dtype),
+            LayerKind(dtype, expanded, invariant, also_dense=True),
+        ]
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Any:
         decode, scale = attn_metadata.decode, layer._k_scale if self._cache_dtype else None
@@ -83,6 +87,13 @@ def _varlen(
     output_scale: None,
     num_splits: int = 0,
 ) -> Any:
+    # A step seldom has two prompts, and a dense call needs no kernel to plan it. Prefill is never in a CUDA graph.
+    is_alone = cu_seqlens_q.shape[0] == 2 and max_seqlen_q == q.shape[0] == k.shape[0]
+    if causal and is_alone and num_splits != 1 and out is None:
+        results = forward(
+            q[None], k[None], v[None], causal=True, softmax_scale=softmax_scale, return_lse=return_softmax_lse
+        )
+        return (results[0][0], results[1][0]) if return_softmax_lse else results[0]
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, num_splits == 1
     return attend_ragged(
         q, k, v, *lengths, softmax_scale=softmax_scale, causal=causal, return_lse=return_softmax_lse, out=out
