@@ -34,6 +34,7 @@ BATCHES = {
     "decode": ([1, 1, 1], [700, 1, 64]),
     "speculative": ([4, 4, 4], [700, 4, 65]),
     "mixed": ([1, 3, 40, 520], [700, 3, 300, 520]),
+    "two prompts": ([1, 513, 520], [70, 513, 520]),
 }
 
 
@@ -47,8 +48,8 @@ def expected(layer, step, causal=True):
     out = ragged_reference(step.q, k, v, step.offsets, offsets_of(step.keys, "cpu"), **options)[0]
     if not shape.is_latent or step.queries[-1] <= 512:
         return [out]
-    last = offsets_of(step.queries[-1:], "cpu")
-    return out[: -last[1]], ragged_reference(*(x[-last[1] :] for x in step.expanded), last, last, **options)[0]
+    last = offsets_of([queries for queries in step.queries if queries > 512], "cpu")
+    return out[: -last[-1]], ragged_reference(*(x[-last[-1] :] for x in step.expanded), last, last, **options)[0]
 
 
 def assert_right(found, layer, step, causal=True):

@@ -43,12 +43,12 @@ class Impl(ReadingFp8, flashattn_mla.FlashAttnMLAImpl):
 
     def forward_mqa(self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Any:
         decode, scale = attn_metadata.decode, layer._k_scale if self._cache_dtype else None
-        cache = (kv_c_and_k_pe_cache.view(self._cache_dtype) if self._cache_dtype else kv_c_and_k_pe_cache)[:, :, None]
+        cache = (kv_c_and_k_pe_cache.view(self._cache_dtype) if self._cache_dtype else kv_c_and_k_pe_cache).unsqueeze(2)
         q, q_tail = q if isinstance(q, tuple) else (q, None)
         call = Call(
             q,
             cache,
-            cache[..., : self.kv_lora_rank],
+            cache.narrow(3, 0, self.kv_lora_rank),
             causal=True,
             softmax_scale=self.scale,
             k_descale=scale,
@@ -90,10 +90,9 @@ def _varlen(
     # A step seldom has two prompts, and a dense call needs no kernel to plan it. Prefill is never in a CUDA graph.
     is_alone = cu_seqlens_q.shape[0] == 2 and max_seqlen_q == q.shape[0] == k.shape[0]
     if causal and is_alone and num_splits != 1 and out is None:
-        results = forward(
-            q[None], k[None], v[None], causal=True, softmax_scale=softmax_scale, return_lse=return_softmax_lse
-        )
-        return (results[0][0], results[1][0]) if return_softmax_lse else results[0]
+        batch = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)  # quicker than indexing
+        results = forward(*batch, causal=True, softmax_scale=softmax_scale, return_lse=return_softmax_lse)
+        return (results[0].squeeze(0), results[1].squeeze(0)) if return_softmax_lse else results.squeeze(0)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, num_splits == 1
     return attend_ragged(
         q, k, v, *lengths, softmax_scale=softmax_scale, causal=causal, return_lse=return_softmax_lse, out=out
