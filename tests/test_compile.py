@@ -90,6 +90,7 @@ FEATURE_MODES = [
     (BF16, 128, 128, Features(masked=True, mask_mod=EVERY_OTHER_KEY)),
     (BF16, 64, 64, Features(bias=BF16, bias_in_squares=True)),
     (BF16, 128, 128, Features(bias=torch.float32)),
+    (BF16, 32, 32),
     (BF16, 96, 96),
     (BF16, 192, 128),
     (FP8, 192, 128),

@@ -51,7 +51,7 @@ struct Int8Queries {
 
  private:
   using Query = typename Traits::Query;
-  static constexpr int kPanels = Traits::kHeadDim / 64;
+  static constexpr int kPanels = ceil_div(Traits::kHeadDim, 64);
 
   CUTE_DEVICE void load(uint4 (&units)[2 * kPanels], WorkTile const& tile, int row) const {
     RowPlace const place = place_in<Traits>(tile, params, Traits::kGroupRows * seat.group + row);
