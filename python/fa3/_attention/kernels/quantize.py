@@ -56,6 +56,7 @@ def _program(
 ) -> Program:
     (header, name), threads = _KERNELS[function], 2 * round_up(max(head_dim, value_dim), ROTATED_CHANNELS)
     sides = f"K and V of head dim {name_dims(head_dim, value_dim)}" if value_dim else f"K of head dim {head_dim}"
+    resident_threads = 512 if block_keys > 128 or dtype == torch.float16 else 768  # those need more registers
     options: dict[str, Any] = {"element": CPP_TYPES[dtype], "ragged": ragged, "rounds_v": value_dim > 0}
     return make_program(
         f"the {DTYPE_NAMES[dtype]}{' ragged' * ragged} {name} for {sides}",
@@ -64,7 +65,7 @@ def _program(
         QuantizeParams,
         options | {"head_dim": head_dim, "value_dim": value_dim, "block_keys": block_keys},
         threads=threads,
-        min_blocks=ceil_div(512 if block_keys > 128 else 768, threads) if block_keys else 1,
+        min_blocks=ceil_div(resident_threads, threads) if block_keys else 1,
     )
 
 
