@@ -36,8 +36,11 @@ class Refills:
         if planned.plan and not weights.quantizes and not weights.dropout:
             remember(self._by_family, _without_scales(signature, call), planned)
             self._offer_to_grow(signature, planned)
-            if (family := family_of(signature, call)) and is_resizable(planned):
-                remember(self.by_size, family, planned)
+            self._offer_to_resize(family_of(signature, call), planned)
+
+    def _offer_to_resize(self, family: Signature | None, planned: Planned) -> None:
+        if family and is_resizable(planned):
+            remember(self.by_size, family, planned)
 
     def _offer_to_grow(self, signature: Signature, planned: Planned) -> None:
         problem: Problem = planned.problem
@@ -56,8 +59,7 @@ class Refills:
             scales = known_scale(call, known.problem.inputs.head_dim), known_factor("v_descale", call.v_descale)
             refilled = _refilled(known, 0, scales)
             self._offer_to_grow(signature, refilled)
-            if family and is_resizable(refilled):
-                remember(self.by_size, family, refilled)
+            self._offer_to_resize(family, refilled)
             return refilled
         return None
 
