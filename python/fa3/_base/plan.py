@@ -34,6 +34,9 @@ class Gpu(NamedTuple):
         return cls(driver.multiprocessors(index), functools.partial(kernel.resident_clusters, index))
 
 
+USUAL_GPU = Gpu(132, lambda _, size: 132 // size)  # an H100 SXM or an H200, for planning without one
+
+
 class Buffer(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]

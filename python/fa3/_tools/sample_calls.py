@@ -13,7 +13,7 @@ from .._attention.maxima import WITH_MAXIMA
 from .._attention.run import FORWARD
 from .._base.dtypes import FLOATS, FP8, FP8_STORAGE, SIXTEEN_BITS, output_dtype
 from .._base.operation import Operation
-from .._base.plan import Gpu
+from .._base.plan import USUAL_GPU
 from .._base.sizes import MAX_SMALL_DIM, MAX_VALUE_DIM
 from .._base.spec import Spec, contiguous_strides
 from .._jit.launch import placeholder
@@ -27,7 +27,6 @@ from ..sampling._calls import CHAIN, DRAW, FILTER, ChainCall, DrawCall, FilterCa
 
 # The sizes lie on both sides of every threshold of the planners, and so far that the GPU's own size does not matter.
 # A test draws random calls, and fails if any of them needs a kernel that these do not.
-_GPU = Gpu(132, lambda _, size: 132 // size)
 _QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (48, 512, 65536), (1, 2048), (1, 4, 32)
 _WINDOWS = (NO_WINDOW, (-1, 0), (100, 0), (30000, 0))  # a window that hides nothing, or only the future, is no window
 _GEMM_WIDTHS = (64, 128, 256)
@@ -52,7 +51,7 @@ class Usage(NamedTuple):
 
 def programs_for(usage: Usage) -> Iterator[Program]:
     for operation, call in itertools.chain(_attention(usage), _around_the_cache(usage), _others(usage)):
-        plan = operation.make_plan(operation.check(call), _GPU, list(operation.take_apart(call)[2]))
+        plan = operation.make_plan(operation.check(call), USUAL_GPU, list(operation.take_apart(call)[2]))
         yield from plan.programs if plan else ()
 
 

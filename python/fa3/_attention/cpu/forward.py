@@ -3,6 +3,7 @@
 import einops
 import torch
 
+from ..._base.plan import USUAL_GPU
 from ..._base.scaled_rows import LATENT, unpack_rows
 from ..._base.spec import Tensors
 from ..._operations.transpose import restore_v
@@ -12,8 +13,6 @@ from ..problem import Problem
 from .blocks import BLOCK, blocks
 from .quantize import round_q_and_k, round_v, seen_keys
 from .softmax import RoundingSoftmax, Softmax
-
-_WORKERS = 132  # of the GPU whose rounding is followed
 
 
 def _attend_rows(
@@ -46,13 +45,19 @@ def _attend_rows(
 
 
 def _attend_dense(
-    problem: Problem, tensors: Tensors, qkv: Tensors, scales: list[torch.Tensor], batches: slice
+    problem: Problem,
+    tensors: Tensors,
+    qkv: Tensors,
+    scales: list[torch.Tensor],
+    batches: slice,
+    choice: ForwardChoice | None,
 ) -> Tensors:
+    """`choice` is the kernel whose rounding is followed, if the call quantizes."""
     (q, k, v), (score_scale, out_scale) = qkv, (scale[batches] for scale in scales)
     shifts: torch.Tensor | float = 0.0
     rounding = None
-    if problem.weights.quantizes and k.shape[1]:
-        choice, seen = choose_forward(problem, 0, _WORKERS), seen_keys(problem, tensors, batches, q, k)
+    if choice and k.shape[1]:
+        seen = seen_keys(problem, tensors, batches, q, k)
         q, k, shifts = round_q_and_k(q, k, seen, choice.variant.tiling.block_keys, problem.centred[0])
         if problem.weights.rounds_v:
             (v, v_mean), rounding = round_v(v, seen, problem.centred[1]), choice
@@ -80,11 +85,12 @@ def attend_into(problem: Problem, tensors: Tensors, out: torch.Tensor, *by_row: 
     sizes = (tensors, sequences.count, inputs.kv_heads)
     by_kv_head = (problem.scores.scale_by_head(*sizes), problem.weights.v_descale.by_head(*sizes))
     scales = [einops.repeat(each, "b h -> b (h g) 1 1", g=inputs.group) for each in by_kv_head]
+    choice = choose_forward(problem, 0, USUAL_GPU.multiprocessors) if problem.weights.quantizes else None
     for batches, rows, *kv in sequences.pieces(tensors, q, k, v, problem.visibility.first_key):
         if inputs.scaled_rows:
             kv = [unpack_rows(kv[0]), unpack_rows(kv[1])[..., :LATENT]]
         with torch.autocast("cpu", enabled=False):
-            out[rows], *found = _attend_dense(problem, tensors, (q[rows], *kv), scales, batches)
+            out[rows], *found = _attend_dense(problem, tensors, (q[rows], *kv), scales, batches, choice)
         for whole, own in zip(by_row, found, strict=False):
             whole[rows[0], :, rows[1]] = own
 

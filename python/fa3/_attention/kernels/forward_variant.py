@@ -97,7 +97,7 @@ def choose_variant(
     if features.paged and input_dtype.itemsize == 1 and not features.transposes_v:
         input_dtype = torch.float16
     dtype = FP8 if fp8 else input_dtype
-    quantized, step = int8 or dtype != input_dtype, 32 // dtype.itemsize
+    quantized, step = int8 or fp8, 32 // dtype.itemsize
     head_dim = round_up(head_dim, ROTATED_CHANNELS if quantized else step)
     value_dim = round_up(value_dim, step)
     hook, bias_bytes = features.score_mod, features.bias.itemsize if features.bias else 0
