@@ -76,6 +76,20 @@ def test_each_query_and_each_block_of_keys_has_its_own_unit(device):
     assert out.isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_key_far_above_those_visited_before_it_overflows_nothing(device, dtype, dim, sign):
+    """Keys are visited from the last to the first. Each head has its own lead, and there are too many to be split."""
+    q, k, v = make_inputs(device, dtype, batch=1, queries=1152, keys=1152, heads=16, kv_heads=16, dim=dim)
+    leads = torch.linspace(20, 110, 16, device=device)
+    q[:], k[0, 300] = sign * (1 + q / 16), leads[:, None] * dim**-0.5
+    v *= 1e12 if dtype == BF16 else 1
+    out, lse = fa3.forward(q, k, v, softmax_scale=sign * dim**-0.5, int8=True, return_lse=True)
+    torch.testing.assert_close(out, v[:, 300:301].expand_as(out), rtol=0.01, atol=float(v.max()) / 1000)
+    assert (lse[0] / leads[:, None] - 1).abs().max() < 0.05
+
+
 @pytest.mark.parametrize("mode", ["int8", "fp8"])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_what_is_not_finite_does_not_become_a_number(device, mode, value):
