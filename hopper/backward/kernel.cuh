@@ -35,13 +35,15 @@ CUTE_DEVICE void backward(Params const& params) {
   auto& shared = *reinterpret_cast<typename Traits::Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
     init_barriers<Traits>(shared);
+    shared.own_claims = blockIdx.x;
   } else if (threadIdx.x == 32) {
     params.q.prefetch(), params.k.prefetch(), params.v.prefetch(), params.dout.prefetch();
   }
   __syncthreads();
-  wait_for_previous_kernel();
-
   int const warp = warp_uniform(threadIdx.x / 32);
+  // The pass before has waited for the inputs. The producer needs that pass only for the counter and the stats.
+  if (warp > 0 || !is_one_wave(params)) wait_for_previous_kernel();
+
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Traits::kProducerRegisters>();
     if (warp == 0) BackwardProducer<Traits, Params>(params, shared).run();

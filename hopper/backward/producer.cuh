@@ -15,7 +15,7 @@ class BackwardProducer {
   CUTE_DEVICE void run() {
     // This lives in shared memory, as the warp has few registers.
     KeyPlace& place = shared.place;
-    while (claim_tile<Traits>(params, place)) {
+    while (claim_tile<Traits>(params, place, shared.own_claims)) {
       __syncwarp();
       VisitOrder<Traits, Params> order(params, place);
       if (order.done()) skip_tile(place);
@@ -51,6 +51,7 @@ class BackwardProducer {
     full.expect_transaction(sizeof(shared.stats[at]));
     load_queries(params.q, visit, shared.q[at], full);
     if (!Traits::kWide) load_queries(params.dout, visit, shared.dout[at], full);
+    if (visits == 0) wait_for_previous_kernel();
     SM90_BULK_COPY_G2S::copy(&Scratch<Traits, Params>{params}.stats(visit.block), reinterpret_cast<uint64_t*>(&full),
                              &shared.stats[at], sizeof(shared.stats[at]));
     if (visit.first) load_keys(params.v, visit, shared.v, shared.v_ring.acquire(Cursor<1>::after(tiles)));

@@ -15,14 +15,20 @@ CUTE_DEVICE bool is_mirrored(Params const& params, int batch, int kv_head) {
          batch * params.kv_heads + kv_head < params.mirrored_streams;
 }
 
+// Whether each tile has a worker of its own. The workers start in order, so they then need no counter.
+template <class Params>
+CUTE_DEVICE bool is_one_wave(Params const& params) {
+  return (params.phases[0].strands + params.phases[1].strands) * params.key_tiles <= gridDim.x;
+}
+
 // Tiles are claimed in order, so one that waits for an earlier one never waits in vain. A strand is one part of all the
 // tiles of a stream. A phase's strands go in sections, the odd one first. Within a section the first keys go first, as
 // under a causal mask they cost most.
 template <class Traits, class Params>
-CUTE_DEVICE bool claim_tile(Params const& params, KeyPlace& place) {
+CUTE_DEVICE bool claim_tile(Params const& params, KeyPlace& place, uint32_t& own_claims) {
   while (true) {
-    uint32_t* claimed = &Scratch<Traits, Params>{params}.counters().claimed;
-    uint32_t index = warp_uniform(lane_index() == 0 ? atomicAdd(claimed, 1) : 0);
+    uint32_t* claimed = is_one_wave(params) ? &own_claims : &Scratch<Traits, Params>{params}.counters().claimed;
+    uint32_t index = warp_uniform(lane_index() == 0 ? atomicAdd(claimed, is_one_wave(params) ? gridDim.x : 1) : 0);
     bool const in_tail = index >= params.phases[0].strands * params.key_tiles;
     auto const& phase = params.phases[in_tail];
     if (in_tail) index -= params.phases[0].strands * params.key_tiles;

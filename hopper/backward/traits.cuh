@@ -93,6 +93,7 @@ struct BackwardTraits : ScoreTraits<Config> {
     QueryStats<kQueries> stats[Config::kQStages];
     Visit visits[kVisits];
     KeyPlace place;
+    uint32_t own_claims;  // stands in for the counter of claimed tiles if there is one wave
     EmptyBarrier published[kVisits];
     StageRing stage_ring;
     DoutRing dout_ring;

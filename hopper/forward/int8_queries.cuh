@@ -11,7 +11,13 @@ struct Int8Queries {
   Params const& params;
   typename Traits::Shared& shared;
   Seat seat;
-  float row_units[2];
+  float row_units[2], row_lengths[2];  // both times the gain
+
+  // Whether BF16 weights and their sums hold any score of a key of that length, even if the softmax's top stays.
+  CUTE_DEVICE bool fits_up_to(float key_length, typename Traits::RowSoftmax const& softmax) const {
+    constexpr float slack = 48.f;  // powers of two beyond the softmax's own. The rest of the range is left to V.
+    return softmax.holds({row_lengths[0] * key_length - slack, row_lengths[1] * key_length - slack});
+  }
 
   // Leaves them in `held`, or where the registers have no room, in Q's buffer. They then come straight from L2.
   template <class Held>
@@ -31,15 +37,18 @@ struct Int8Queries {
       float const unit = unit_for(reduce_row(peak, larger_magnitude), kLargestInt8);
       float const scale = (Traits::kTransforms ? 1.f : tile.scale.factor) / unit;
       row_units[r] = Traits::kTransforms ? unit : unit * tile.scale.gain;
+      int squares = 0;
       CUTE_UNROLL
       for (int nth = 0; nth < 4 * kPanels; ++nth) {
         uint32_t const word = panels[nth / 4].to_int8(nth % 4, scale);
+        squares = add_squares(word, squares);
         if constexpr (Traits::kAllQInRegisters) {
           held(r + nth % 2 * 2, nth / 2) = word;
         } else {
           reinterpret_cast<uint32_t*>(&shared.q[seat.group].at(row, nth))[lane_index() % 4] = word;
         }
       }
+      if (Traits::kSkipsPeaks) row_lengths[r] = row_length(squares) * row_units[r];
       if (!Traits::kAllQInRegisters) __syncwarp();  // or both rows load at once, and spill
     }
     if (params.lse != nullptr || Traits::kSinks || Traits::kSplit) find_shifts(tile);

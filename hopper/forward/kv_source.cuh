@@ -1,6 +1,7 @@
 // Where blocks of K and V come from: dense or ragged tensors, through TMA. Keys past a sequence's end load as zeros.
 #pragma once
 
+#include "csrc/cutlass_kernels/quantize/rotated.cuh"
 #include "csrc/cutlass_kernels/tma.cuh"
 #include "csrc/cutlass_kernels/transpose_v.cuh"
 #include "hopper/schedule/scheduler.cuh"
@@ -18,7 +19,8 @@ struct KvSource {
   template <class Acquire>
   CUTE_DEVICE void load_k(int key, typename Traits::KTile& to, Acquire acquire) const {
     FullBarrier& full = acquire();
-    load<conditional_t<Traits::kQuantized, int8_t, Storage>, Traits::kKeys>(params.k, keys_as_rows(key), to, full);
+    load<conditional_t<Traits::kWidens, Storage, typename Traits::Key>, Traits::kKeys>(params.k, keys_as_rows(key), to,
+                                                                                       full);
   }
 
   template <class Acquire>
@@ -31,11 +33,11 @@ struct KvSource {
     }
   }
 
-  // What the quantiser's integer 1 stands for in the block at `key`, which may lie past the end.
-  CUTE_DEVICE float unit_of(int key) const {
+  // Of the quantiser's block at `key`, which may lie past the end.
+  CUTE_DEVICE KeySizes sizes_of(int key) const {
     int const first = Traits::kRagged ? first_unit(tile.sequence.k_start, tile.batch, Traits::kKeys) : 0;
-    float const* units = for_head(params.k_descale, tile.batch, tile.kv_head);
-    return key < tile.sequence.keys ? units[first + uint32_t(key) / Traits::kKeys] : 1.f;
+    auto const* sizes = reinterpret_cast<KeySizes const*>(for_head(params.k_descale, tile.batch, tile.kv_head));
+    return key < tile.sequence.keys ? sizes[first + uint32_t(key) / Traits::kKeys] : KeySizes{1.f, 0.f};
   }
 
  private:

@@ -117,8 +117,13 @@ class Consumer {
       --block;
       issue_both<Part::kLowerHalf>(scores, softmax);
       if constexpr (RowSoftmax::kInUnits) {
-        score_gemm.template finish<1>(scores);
-        peaks = softmax.integer_peaks(scores);
+        if (Traits::kSkipsPeaks && !any_lane(!int8_queries.fits_up_to(key_length, softmax))) {
+          score_gemm.template finish<1>(scores);
+          peaks = {minus_infinity(), minus_infinity()};
+        } else {
+          score_gemm.template finish<1>(scores);
+          peaks = softmax.integer_peaks(scores);
+        }
         if constexpr (!Traits::kSeeded) to_floats(scores), fence_registers(scores);  // while P V still runs
       } else if constexpr (Traits::kTracksMaxima) {
         finish_scores<1>(scores);
@@ -240,10 +245,11 @@ class Consumer {
     score_gemm.wait_for_keys();
     logits.open_block(shared.visits[score_gemm.k_at.stage]);
     if constexpr (Traits::kQuantized) {
-      float const key_unit = shared.key_units[score_gemm.k_at.stage];
+      KeySizes const keys = shared.key_sizes[score_gemm.k_at.stage];
+      key_length = keys.length * keys.unit;
       // A unit of zero would turn a masked score into NaN.
       CUTE_UNROLL
-      for (int r = 0; r < 2; ++r) softmax.set_unit(r, fmaf(int8_queries.row_units[r], key_unit, 0x1p-100f));
+      for (int r = 0; r < 2; ++r) softmax.set_unit(r, fmaf(int8_queries.row_units[r], keys.unit, 0x1p-100f));
     }
   }
 
@@ -332,6 +338,7 @@ class Consumer {
   Weights<Traits> weights;
   WorkPosition work_at;
   int block;                     // whose scores the softmax has; it counts down
+  float key_length;              // that none of its keys exceeds, if they are INT8
   Part weighted = Part::kWhole;  // of the block whose weights are next to be multiplied
   bool has_output = false;       // false while the accumulator still holds the previous tile
 };

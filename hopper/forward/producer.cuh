@@ -77,12 +77,12 @@ struct Producer {
     uint32_t loaded = 0;
     Position const end = load_blocks([&](WorkTile const& tile, BlockVisit visit, Position at) {
       auto& to = reinterpret_cast<typename Traits::LandedK&>(shared.k[at.stage]);
-      float unit;
-      if constexpr (Traits::kQuantized) unit = source(tile, member).unit_of(visit.key());
+      KeySizes sizes;
+      if constexpr (Traits::kQuantized) sizes = source(tile, member).sizes_of(visit.key());
       source(tile, member).load_k(visit.key(), to, [&]() -> FullBarrier& {
         FullBarrier& full = shared.k_ring.acquire(at);
         if constexpr (Traits::kMasked) shared.visits[at.stage] = visit;
-        if constexpr (Traits::kQuantized) shared.key_units[at.stage] = unit;
+        if constexpr (Traits::kQuantized) shared.key_sizes[at.stage] = sizes;
         return Traits::kWidens ? shared.k_landed[at.stage] : full;
       });
       if constexpr (Traits::kQueued) shared.blocks_loaded = loaded + 1;

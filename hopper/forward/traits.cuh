@@ -2,6 +2,7 @@
 #pragma once
 
 #include "csrc/cutlass_kernels/pipeline.cuh"
+#include "csrc/cutlass_kernels/quantize/rotated.cuh"
 #include "csrc/cutlass_kernels/tile.cuh"
 #include "hopper/mask.cuh"
 #include "hopper/schedule/scheduler.cuh"
@@ -90,6 +91,8 @@ struct ForwardTraits : ScoreTraits<Config> {
                                         : Config::kSeeds                                        ? Integers::kSeeded
                                                                                                 : Integers::kPlain;
   static constexpr bool kSeeded = kIntegers == Integers::kSeeded;
+  // BF16 weights have such a range that the lengths of Q and K mostly show them to fit, with no look at the scores.
+  static constexpr bool kSkipsPeaks = kSeeded && is_same_v<Element, bfloat16_t> && !Config::kTracksMaxima;
 
   // With kMmaSum, eight channels of ones after V's make the tensor cores sum the weights as they were rounded.
   static constexpr int kValueColumns = Config::kValueDim + (Config::kMmaSum ? 8 : 0);
@@ -116,7 +119,14 @@ struct ForwardTraits : ScoreTraits<Config> {
   using QRing = Ring<1>;
   using BlockRing = Ring<Config::kStages>;
 
-  struct Shared {
+  // Eight e5m2 rows, any two of which have kSeed as their product. They come first, since compute-sanitizer takes a
+  // multiply to read whole operands from there on.
+  struct SeedRows {
+    uint4 seed[8];
+  };
+  struct NoSeedRows {};
+
+  struct Shared : conditional_t<Config::kSeeds, SeedRows, NoSeedRows> {
     QTile q[kGroups];
     KTile k[Config::kStages];
     VTile v[Config::kStages];
@@ -131,9 +141,8 @@ struct ForwardTraits : ScoreTraits<Config> {
     RunRing run_ring;
     BlockVisit visits[Config::kStages];
     FullBarrier k_landed[Config::kStages], v_landed[Config::kStages];  // from the loaders to the converters
-    float key_units[Config::kStages];
+    KeySizes key_sizes[Config::kStages];
     float shifts[2][Config::kQuantized ? kRows : 1];
-    alignas(128) uint4 seed[8];  // e5m2 rows, any two of which have kSeed as their product
 
     // What a row's scores lost with K's mean. A tile ends only after the next has begun.
     CUTE_DEVICE float& shift_of(WorkTile const& tile, int row) { return shifts[(&tile - work) % 2][row]; }

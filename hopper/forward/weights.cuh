@@ -17,13 +17,11 @@ class Weights {
   Operand<Traits::kValueSteps> operand;
   KeptWeights<Traits::kKeys> kept;
 
-  // Exponentiates the first kEarlyKeys in place, while the P V before still reads the operand. See finish() for
-  // `never`.
+  // Exponentiates the first kEarlyKeys in place, while the P V before still reads the operand.
   template <class Scores>
   CUTE_DEVICE void prepare(Scores& scores, RowSoftmax const& softmax, bool never) const {
     if constexpr (Traits::kEarlyKeys > 0) {
-      CUTE_NO_UNROLL
-      do {
+      keep_together(never, [&] {
         CUTE_UNROLL
         for (int word = 0; word < Traits::kEarlyKeys / 2 / kPerWord; ++word) {
           CUTE_UNROLL
@@ -32,7 +30,7 @@ class Weights {
             scores(word % 2, c) = emulated(word) ? x : exp2_approx(x);
           }
         }
-      } while (opaque(never));
+      });
     }
   }
 
@@ -56,18 +54,14 @@ class Weights {
   }
 
   // Exponentiates the deferred keys.
-  //
-  // ptxas would spread this work between the instructions of Q K^T and starve the tensor cores, but it moves nothing
-  // out of a loop that changes it. So this is a loop of one pass: `never` is always false, which ptxas cannot see.
   CUTE_DEVICE void finish(RowSoftmax& softmax, bool never) {
     if constexpr (Traits::kDeferredKeys > 0) {
-      CUTE_NO_UNROLL
-      do {
+      keep_together(never, [&] {
         CUTE_UNROLL
         for (int word = kPromptWords; word < kWords; ++word) {
           operand(word) = exponentiate(word, deferred[word - kPromptWords], softmax);
         }
-      } while (opaque(never));
+      });
     }
   }
 
@@ -84,6 +78,16 @@ class Weights {
   using Exponents = float[kPerWord];
 
   Exponents deferred[cute::max(kWords - kPromptWords, 1)];
+
+  // ptxas would spread the work between the instructions of a multiply and starve the tensor cores, but it moves
+  // nothing out of a loop that changes it. So this is a loop of one pass: `never` is false, which ptxas cannot see.
+  template <class Work>
+  static CUTE_DEVICE void keep_together(bool never, Work work) {
+    CUTE_NO_UNROLL
+    do {
+      work();
+    } while (opaque(never));
+  }
 
   static CUTE_DEVICE constexpr int column(int word) { return word / 2 * kPerWord; }
 

@@ -12,8 +12,8 @@ CUTE_DEVICE float warp_maximum(float magnitude) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(magnitude)));
 }
 
-// A block may call it only once.
-template <int Threads>
+// A block may call it only once for each Use.
+template <int Threads, int Use = 0>
 CUTE_DEVICE float block_maximum(float magnitude) {
   __shared__ float peaks[Threads / 32];
   float const own = warp_maximum(magnitude);

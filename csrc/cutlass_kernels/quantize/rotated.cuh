@@ -18,6 +18,20 @@ CUTE_DEVICE float unit_for(float peak, float largest) { return fmaf(peak, 1.f / 
 
 constexpr float kLargestInt8 = 127.f;
 
+// Of a block of INT8 keys: what the integer 1 stands for, and in those units a length that no key exceeds.
+struct alignas(8) KeySizes {
+  float unit, length;
+};
+
+CUTE_DEVICE int add_squares(uint32_t int8s, int sum) { return __dp4a(int(int8s), int(int8s), sum); }
+
+// From the sums of squares of its four lanes.
+CUTE_DEVICE float row_length(int squares) {
+  float length;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(length) : "f"(float(sum_over_warp<4>(squares))));
+  return length;
+}
+
 // A warp has eight rows, and the four lanes of a row each have every fourth of its 16-byte units.
 CUTE_DEVICE int own_unit(int nth) { return 4 * nth + threadIdx.x % 4; }
 

@@ -58,14 +58,18 @@ CUTE_DEVICE void round_keys(KvHead<Config, Params> const& head, int block) {
   }
   float const unit = unit_for(block_maximum<Config::kThreads>(peak), kLargestInt8), scale = 1.f / unit;
   int64_t const line = Config::kRagged ? head.head : head.index();
-  if (threadIdx.x == 0) {
+  auto sizes = [&]() -> KeySizes& {
     int const first = Config::kRagged ? first_unit(head.keys.start, head.batch, Config::kBlockKeys) : 0;
-    constexpr float growth = Rotated<Element>::kGrowth;  // of Q too
-    static_cast<float*>(params.k_units)[line * params.key_tiles + first + block] = unit * (2 / growth / growth);
-  }
+    return static_cast<KeySizes*>(params.k_sizes)[line * params.key_tiles + first + block];
+  };
+  constexpr float growth = Rotated<Element>::kGrowth;  // of Q too
+  if (threadIdx.x == 0) sizes() = {unit * (2 / growth / growth), -minus_infinity()};
+  constexpr bool measures = !Config::kRoundsV && is_same_v<Element, bfloat16_t> && panels <= 2;  // where that pays
+  float longest = 0.f;
   CUTE_UNROLL
   for (int pass = 0; pass < passes; ++pass) {
     int64_t const row = line * params.k_lengths.tokens + head.keys.start + key(pass);
+    int squares = 0;
     CUTE_UNROLL
     for (int panel = 0; panel < panels; ++panel) {
       units[pass][2 * panel].x = opaque(units[pass][2 * panel].x);  // rotating again is cheaper than keeping the floats
@@ -74,6 +78,7 @@ CUTE_DEVICE void round_keys(KvHead<Config, Params> const& head, int block) {
       for (int step = 0; step < 2; ++step) {
         // Neighbouring lanes swap a word, so that the four of a row store a whole sector.
         uint32_t const low = rotated.to_int8(2 * step, scale), high = rotated.to_int8(2 * step + 1, scale);
+        squares = add_squares(low, add_squares(high, squares));
         uint32_t const odd = threadIdx.x % 2, other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
         uint2 const words = odd ? uint2{other, high} : uint2{low, other};
         int const place = 8 * panel + 4 * step + 2 * odd + threadIdx.x % 4 / 2;
@@ -82,6 +87,11 @@ CUTE_DEVICE void round_keys(KvHead<Config, Params> const& head, int block) {
         }
       }
     }
+    if (measures) longest = fmaxf(longest, row_length(seen[pass] ? squares : 0));
+  }
+  if constexpr (measures) {
+    longest = block_maximum<Config::kThreads, 1>(longest);
+    if (threadIdx.x == 0) sizes().length = longest;
   }
 }
 

@@ -31,7 +31,7 @@ _KERNELS = {
 class QuantizeParams(ctypes.Structure):
     _fields_ = (
         *((name, Rows) for name in ("k", "v")),
-        *((name, ctypes.c_void_p) for name in ("k_out", "k_units", "k_means", "v_units", "v_means", "overflows")),
+        *((name, ctypes.c_void_p) for name in ("k_out", "k_sizes", "k_means", "v_units", "v_means", "overflows")),
         ("v_out", Transposed),
         ("k_lengths", Lengths),
         ("seen", ctypes.c_void_p),  # null where all keys are
@@ -105,12 +105,12 @@ def _with_rounded_keys(problem: Problem, params: QuantizeParams, channels: int, 
     inputs, sequences = problem.inputs, problem.sequences
     heads = inputs.batch, inputs.kv_heads
     k = builder.scratch((*heads, inputs.keys, round_up(inputs.head_dim, ROTATED_CHANNELS)), torch.int8).transpose(1, 2)
-    units = builder.scratch((*heads, params.key_tiles), torch.float32)
+    sizes = builder.scratch((*heads, 2 * params.key_tiles), torch.float32)  # a unit and a length for each block
     means = builder.scratch((sequences.count, inputs.kv_heads, channels // 2), torch.float32)  # as pairs of 16 bits
-    params.k_out, params.k_units, params.k_means = k.address, units.address, means.address
+    params.k_out, params.k_sizes, params.k_means = k.address, sizes.address, means.address
     if sequences.ragged:  # all sequences number their blocks together
-        units = units.viewed((sequences.count, *units.shape[1:]), (0, *units.strides[1:]))
-    return problem._replace(inputs=inputs._replace(k=k), scores=problem.scores._replace(k_descale=units, k_means=means))
+        sizes = sizes.viewed((sequences.count, *sizes.shape[1:]), (0, *sizes.strides[1:]))
+    return problem._replace(inputs=inputs._replace(k=k), scores=problem.scores._replace(k_descale=sizes, k_means=means))
 
 
 def _with_rounded_values(problem: Problem, params: QuantizeParams, channels: int, builder: PlanBuilder) -> Problem:

@@ -66,7 +66,7 @@ _FAST_SOFTMAX_EIGHTHS = {64: 8, 128: 6, 192: 6, 256: 0}
 HEAD_DIMS = (64, 128, 256)  # the usual ones
 SHARED_LIMIT = 227 * 1024
 _SMALLEST_BOX = 8  # keys in a TMA copy: a period of the swizzle
-_BOOKKEEPING_BYTES = 1024  # barriers and published tiles; as many again hold what K's mean takes from each row
+_BOOKKEEPING_BYTES = 1024  # barriers and published tiles. What K's mean takes from the rows, and a seed, need as many.
 
 
 def has_short_rows(keys: int, causal: bool) -> bool:
@@ -79,7 +79,8 @@ def shared_bytes(tiling: Tiling, element_bytes: int, head_dim: int, value_dim: i
     q_and_k = (TILE_ROWS * q_bytes + tiling.stages * tiling.block_keys * k_bytes) * round_up(head_dim, 64)
     value_columns = value_dim + 8 * tiling.mma_sum if element_bytes == 1 else round_up(value_dim, 64)
     v = tiling.stages * round_up(tiling.block_keys * value_columns, 1024)
-    return q_and_k + v * element_bytes + TILE_ROWS * tiling.staged_columns * 2 + _BOOKKEEPING_BYTES * (1 + quantized)
+    bookkeeping = _BOOKKEEPING_BYTES * (1 + quantized + tiling.seeds)
+    return q_and_k + v * element_bytes + TILE_ROWS * tiling.staged_columns * 2 + bookkeeping
 
 
 class Needs(NamedTuple):
