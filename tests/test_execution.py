@@ -55,6 +55,30 @@ def test_each_call_in_a_chain_sees_the_one_before(fp8):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("heads", [4, 64], ids=["one-wave", "several"])
+def test_each_backward_pass_in_a_graph_sees_the_one_before(heads):
+    """A graph leaves no gap between launches, so a load that starts too early would find old gradients."""
+
+    def chain(between):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        out, gradient = fa3.forward(*leaves, causal=True, deterministic=True), start
+        for _ in range(6):
+            gradient = torch.autograd.grad(out, leaves, gradient, retain_graph=True)[0]
+            between()
+        return gradient
+
+    inputs, graph = make_inputs("cuda", queries=500, heads=heads), torch.cuda.CUDAGraph()
+    start = torch.randn_like(inputs[0])
+    chain(lambda: None)
+    with torch.cuda.graph(graph):
+        captured = chain(lambda: None)
+    for _ in range(5):
+        start.normal_()
+        graph.replay()
+        assert captured.any() and torch.equal(captured, chain(torch.cuda.synchronize))
+
+
+@pytest.mark.gpu
 @every_path
 def test_graph_replays_read_new_data(dtype, fp8):
     inputs = make_inputs("cuda", dtype, queries=900, heads=20)
