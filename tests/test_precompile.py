@@ -108,6 +108,75 @@ def test_serving(stand_in, precompiled, seed):
     assert not missing(stand_in, precompiled)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_large_heads(stand_in, precompiled, seed):
+    pick = random.Random(seed)
+    dtype, dims = pick.choice([BF16, FP16]), [(512, 512), (576, 512), (320, 256)][seed % 3]
+    features = [name for name in OPTIONS if pick.random() < 0.3] + ["backward"] * (dims[0] <= 512)
+    fa3.precompile(dtypes=[dtype], head_dims=[dims], causal=True, features=features)
+    for _ in range(30):
+        batch, kv_heads, queries, keys = size(pick, 9), size(pick, 4), size(pick, 3000), size(pick, 20000)
+        heads, lead = kv_heads * size(pick, 40), () if "varlen" in features else (batch,)
+        q, k, v = (
+            empty(*lead, *shape, dtype=dtype).requires_grad_("backward" in features)
+            for shape in ((queries, heads, dims[0]), (keys, kv_heads, dims[0]), (keys, kv_heads, dims[1]))
+        )
+        inputs = q, k, pick.choice([v, k[..., : dims[1]]])
+        options = random_options(pick, features, True, batch, heads, keys)
+        if lead:
+            out = fa3.forward(*inputs, **options)
+        else:
+            out = fa3.forward_varlen(*inputs, empty(batch + 1), empty(batch + 1), **options)
+        if q.requires_grad:
+            torch.autograd.grad(out, inputs, out)
+    assert not missing(stand_in, precompiled)
+
+
+@pytest.mark.parametrize("kinds", [["paged"], ["sparse"], ["paged", "varlen", "sparse"]], ids="-".join)
+@pytest.mark.parametrize(
+    ("dtype", "storage", "dims"),
+    [
+        (BF16, None, (576, 512)),
+        (FP16, FP8, (576, 512)),
+        (FP8, None, (576, 512)),
+        (BF16, torch.uint8, (576, 512)),
+        (BF16, None, (512, 512)),
+        (BF16, E5M2, (128, 128)),
+    ],
+    ids=str,
+)
+def test_latent_caches_and_sparse_calls(stand_in, precompiled, kinds, dtype, storage, dims):
+    pick = random.Random(f"{kinds}{dtype}{storage}{dims}")
+    features = [*kinds, *(name for name in ("softcap", "sinks") if pick.random() < 0.4)]
+    fa3.precompile(dtypes=[dtype], head_dims=[dims], causal=True, features=features, cache_dtype=storage)
+    widths = (656, 656) if storage == torch.uint8 else dims
+    for _ in range(30):
+        batch, heads, page_size, pages = size(pick, 300), size(pick, 128), size(pick, 128), size(pick, 300)
+        k_cache, apart = (torch.empty(2, page_size, 1, width, dtype=storage or dtype) for width in widths)
+        caches, table = (k_cache, pick.choice([k_cache[..., : widths[1]], apart])), (empty(batch, pages), empty(batch))
+        options = random_options(pick, features, True, batch, heads, pages * page_size)
+        q = empty(batch, size(pick, 300), heads, dims[0], dtype=dtype)
+        if "varlen" in kinds:
+            ragged = {"cu_seqlens_q": empty(batch + 1), "max_seqlen_q": pick.choice([None, 1, 50])}
+            fa3.forward_paged(q[0], *caches, *table, batch_invariant=pick.random() < 0.2, **ragged, **options)
+        if "paged" in kinds:
+            fa3.forward_paged(q, *caches, *table, batch_invariant=pick.random() < 0.2, **options)
+        if "sparse" in kinds:
+            del options["causal"]
+            fa3.forward_sparse(q[0], *caches, empty(q.shape[1], size(pick, 4096)), **options)
+        new = torch.empty(batch, 1, 1, dims[0], dtype=dtype)
+        fa3.append_kv(new, new[..., : dims[1]], *caches, *table)
+    assert not missing(stand_in, precompiled)
+
+
+def test_rows_of_656_bytes_imply_their_dtype_and_dims(precompiled):
+    assert _main(["precompile", "--features", "paged", "sparse", "--cache-dtype", "uint8"]) == 0
+    implied = set(precompiled)
+    precompiled.clear()
+    fa3.precompile(dtypes=[BF16], head_dims=[(576, 512)], features=["paged", "sparse"], cache_dtype=torch.uint8)
+    assert implied == precompiled != set()
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_the_other_operations(stand_in, precompiled, dtype):
     features, pick = ["paged", "merge_states", "sampling", "segment_gemm"], random.Random(0)

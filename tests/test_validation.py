@@ -139,6 +139,10 @@ def test_transpose_refuses(v, message):
         {"features": ["rotary"]},
         {"jobs": 0},
         {"causal": "both"},
+        {"cache_dtype": FP8},
+        {"cache_dtype": torch.int8, "features": ["sparse"]},
+        {"dtypes": [torch.float16], "cache_dtype": torch.uint8, "features": ["paged"]},
+        {"head_dims": [512], "cache_dtype": torch.uint8, "features": ["paged"]},
     ],
 )
 def test_precompile_refuses(options):

@@ -10,6 +10,7 @@ import torch
 from .dtypes import FP8
 
 LATENT, CHANNELS, ROW_BYTES = 512, 576, 656
+SCALED_ROWS = torch.uint8  # the dtype that stands for them
 _GROUP = 128
 _ROTARY_OFFSET = ROW_BYTES - 2 * (CHANNELS - LATENT)
 

@@ -10,10 +10,11 @@ import torch
 from .._attention.kernels.tiles import HEAD_DIMS
 from .._base.checks import check_flag, is_integer
 from .._base.dtypes import DTYPE_NAMES, FP8_STORAGE
+from .._base.scaled_rows import CHANNELS, LATENT, SCALED_ROWS
 from .._base.sizes import MAX_KEY_DIM, MAX_VALUE_DIM
 from .._jit import cache, compiler
 from .._jit.program import Program
-from .sample_calls import Usage, programs_for
+from .sample_calls import CACHE_FEATURES, Usage, programs_for
 
 FEATURES = (
     "varlen",
@@ -30,10 +31,12 @@ FEATURES = (
     "backward",
     "deterministic",
     "precise_gradients",
+    "sparse",
     "merge_states",
     "sampling",
     "segment_gemm",
 )
+CACHE_DTYPES = (*FP8_STORAGE, SCALED_ROWS)
 
 
 def precompile(
@@ -57,9 +60,9 @@ def precompile(
         causal: None means both.
         features: what the calls use together, out of "varlen", "window_size", "softcap", "sinks", "mask", "bias",
             "dropout", "max_logit", "paged", "causal_by_request", "half_output" (an FP16 `out` for FP8 queries),
-            "backward", "deterministic" and "precise_gradients". "merge_states", "sampling" and "segment_gemm" add
-            those kernels. A bias may be float32 or have the output's dtype.
-        cache_dtype: that of a paged FP8 cache.
+            "backward", "deterministic" and "precise_gradients". "sparse", "merge_states", "sampling" and
+            "segment_gemm" add those kernels. A bias may be float32 or have the output's dtype.
+        cache_dtype: that of a paged FP8 cache. torch.uint8 means rows of 656 bytes, which imply BF16 and (576, 512).
         int8, fp8, fast_softmax: add the kernels for those options of `forward`.
         jobs: by default, one for each core.
         progress: print a line on stderr for each kernel.
@@ -76,12 +79,16 @@ def precompile(
     precision = check_flag("fp8", fp8), check_flag("fast_softmax", fast_softmax)
     int8 = check_flag("int8", int8)
     names = _choices("features", features or (), FEATURES)
-    if cache_dtype is not None and (cache_dtype not in FP8_STORAGE or "paged" not in names):
+    if cache_dtype is not None and (cache_dtype not in CACHE_DTYPES or CACHE_FEATURES.isdisjoint(names)):
         raise ValueError(
-            f'cache_dtype must be None, or with the feature "paged" one of {FP8_STORAGE}, got {cache_dtype!r}'
+            f'cache_dtype must be None, or with the feature "paged" or "sparse" one of {CACHE_DTYPES}, '
+            f"got {cache_dtype!r}"
         )
     dims = _dim_pairs(HEAD_DIMS if head_dims is None else head_dims)
     chosen = _choices("dtypes", dtypes, tuple(DTYPE_NAMES))
+    if cache_dtype == SCALED_ROWS:
+        dims = _implied_by_scaled_rows("head_dims", None if head_dims is None else dims, (CHANNELS, LATENT))
+        chosen = _implied_by_scaled_rows("dtypes", None if dtypes is None else chosen, torch.bfloat16)
     usages = (
         Usage(dtype, *pair, masks, frozenset(names), cache_dtype, *precision, int8=int8)
         for dtype in chosen
@@ -101,6 +108,12 @@ def _dim_pairs(given: Any) -> list[tuple[int, int]]:
             f"got {given!r}"
         )
     return [(int(pair[0]), int(pair[-1])) for pair in pairs]
+
+
+def _implied_by_scaled_rows(name: str, given: list[Any] | None, only: Any) -> list[Any]:
+    if given is not None and any(each != only for each in given):
+        raise ValueError(f"{name} must be None or [{only}] where cache_dtype is {SCALED_ROWS}, got {given}")
+    return [only]
 
 
 def _choices(name: str, given: Any, accepted: tuple[Any, ...]) -> list[Any]:

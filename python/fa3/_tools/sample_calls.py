@@ -14,6 +14,7 @@ from .._attention.run import FORWARD
 from .._base.dtypes import FLOATS, FP8, FP8_STORAGE, SIXTEEN_BITS, output_dtype
 from .._base.operation import Operation
 from .._base.plan import USUAL_GPU
+from .._base.scaled_rows import ROW_BYTES, SCALED_ROWS
 from .._base.sizes import MAX_SMALL_DIM, MAX_VALUE_DIM
 from .._base.spec import Spec, contiguous_strides
 from .._jit.launch import placeholder
@@ -31,6 +32,7 @@ _QUERIES, _KEYS, _STREAMS, _GROUPS = (1, 40, 4096), (48, 512, 65536), (1, 2048),
 _WINDOWS = (NO_WINDOW, (-1, 0), (100, 0), (30000, 0))  # a window that hides nothing, or only the future, is no window
 _GEMM_WIDTHS = (64, 128, 256)
 _BACKWARD_FEATURES = {"backward", "deterministic", "precise_gradients"}
+CACHE_FEATURES = {"paged", "sparse"}
 
 Sample = tuple[Operation[Any], Any]
 
@@ -47,10 +49,11 @@ class Usage(NamedTuple):
     page_sizes: tuple[int, ...] = (1, 16)
     invariance: tuple[bool, ...] = (False, True)
     int8: bool = False
+    k_may_be_v: bool = True  # whether one tensor may be passed as both
 
 
 def programs_for(usage: Usage) -> Iterator[Program]:
-    for operation, call in itertools.chain(_attention(usage), _around_the_cache(usage), _others(usage)):
+    for operation, call in itertools.chain(_attention(usage), _sparse(usage), _around_the_cache(usage), _others(usage)):
         plan = operation.make_plan(operation.check(call), USUAL_GPU, list(operation.take_apart(call)[2]))
         yield from plan.programs if plan else ()
 
@@ -61,6 +64,24 @@ def _tensor(dtype: torch.dtype, *shape: int) -> Any:
 
 def _integers(*shape: int) -> Any:
     return _tensor(torch.int32, *shape)
+
+
+def _caches(usage: Usage, page_size: int, kv_heads: int) -> list[Any]:
+    widths = (ROW_BYTES, ROW_BYTES) if usage.cache_dtype == SCALED_ROWS else (usage.head_dim, usage.value_dim)
+    return [_tensor(usage.cache_dtype or usage.dtype, 9, page_size, kv_heads, width) for width in widths]
+
+
+def _with_v_apart_or_in_k(usage: Usage, call: Call) -> Iterator[Call]:
+    yield call
+    fits = usage.value_dim < usage.head_dim or (usage.value_dim == usage.head_dim and usage.k_may_be_v)
+    if fits and usage.head_dim > MAX_SMALL_DIM:
+        yield call._replace(v_in_k=True)
+
+
+def _with_shared_options(usage: Usage, call: Call) -> Call:
+    """Those that every kind of call takes."""
+    sinks = _tensor(torch.float32, call.q.shape[-2]) if "sinks" in usage.features else None
+    return call._replace(softcap=float("softcap" in usage.features), sinks=sinks)
 
 
 def _shapes(usage: Usage) -> Iterator[Call]:
@@ -77,7 +98,7 @@ def _shapes(usage: Usage) -> Iterator[Call]:
                 yield call._replace(v=_tensor(FP8, *transposed_shape(v.shape)), v_size=(keys, dims[1]))
             continue
         for page_size in usage.page_sizes:
-            k, v = (_tensor(usage.cache_dtype or dtype, 9, page_size, kv_heads, dim) for dim in dims)
+            k, v = _caches(usage, page_size, kv_heads)
             cache = {"kind": "paged", "page_table": _integers(1, -(-keys // page_size)), "cache_seqlens": _integers(1)}
             call = Call(q.with_axes(4), k, v, **cache)  # also in a server with ragged batches, for pure decoding
             for invariant in usage.invariance:
@@ -98,10 +119,8 @@ def _attention(usage: Usage) -> Iterator[Sample]:
     precisions += [{"int8": True}] * (usage.int8 and is_wide and "paged" not in features)
     for call, causal, window, precision in itertools.product(_shapes(usage), usage.causal, windows, precisions):
         heads = call.q.shape[-2]
-        call = call._replace(causal=causal, window_size=window, **precision)
+        call = _with_shared_options(usage, call)._replace(causal=causal, window_size=window, **precision)
         call = call._replace(
-            softcap=float("softcap" in features),
-            sinks=_tensor(torch.float32, heads) if "sinks" in features else None,
             deterministic="deterministic" in features,
             precise_gradients="precise_gradients" in features,
             half_output="half_output" in features,
@@ -112,11 +131,10 @@ def _attention(usage: Usage) -> Iterator[Sample]:
         for mask, bias in itertools.product(masks, _biases(usage, call)):
             masked = call._replace(mask=mask, bias=bias)
             operation = WITH_MAXIMA if "max_logit" in features and "paged" not in features else FORWARD
-            yield operation, masked
-            if {"causal_by_request", "paged"} <= features:
-                yield operation, masked._replace(causal=False, causal_requests=_integers(1))
-            if usage.head_dim > MAX_SMALL_DIM and usage.value_dim < usage.head_dim:
-                yield operation, masked._replace(v_in_k=True)
+            for each in _with_v_apart_or_in_k(usage, masked):
+                yield operation, each
+                if {"causal_by_request", "paged"} <= features:
+                    yield operation, each._replace(causal=False, causal_requests=_integers(1))
             if (
                 features & _BACKWARD_FEATURES
                 and is_wide
@@ -137,18 +155,23 @@ def _biases(usage: Usage, call: Call) -> list[Any]:
     return [_tensor(dtype, *shape) for shape in shapes for dtype in (torch.float32, output_dtype(usage.dtype))]
 
 
+def _sparse(usage: Usage) -> Iterator[Sample]:
+    if "sparse" not in usage.features:
+        return
+    for tokens, entries, group in itertools.product(_QUERIES, _KEYS, _GROUPS):
+        q, (k, v) = _tensor(usage.dtype, tokens, 1, group, usage.head_dim), _caches(usage, 1, 1)
+        call = _with_shared_options(usage, Call(q, k, v, kind="sparse", page_table=_integers(tokens, entries)))
+        yield from ((FORWARD, each) for each in _with_v_apart_or_in_k(usage, call))
+
+
 def _around_the_cache(usage: Usage) -> Iterator[Sample]:
     """Appending, from every dtype that the cache takes, and the rotary embedding of fa3.compat."""
-    if "paged" not in usage.features:
+    if not usage.features & CACHE_FEATURES:
         return
-    storage, dims = usage.cache_dtype or usage.dtype, (usage.head_dim, usage.value_dim)
-    sources = (
-        {storage, *(SIXTEEN_BITS if usage.dtype in FP8_STORAGE else (usage.dtype,))}
-        if storage in FP8_STORAGE
-        else {storage}
-    )
+    storage, caches = usage.cache_dtype or usage.dtype, _caches(usage, 1, 1)
+    sources = set(SIXTEEN_BITS if usage.dtype in FP8_STORAGE else (usage.dtype,)) | ({storage} - {SCALED_ROWS})
     for source in sources:
-        caches, tokens = ([_tensor(dtype, 1, 1, 1, dim) for dim in dims] for dtype in (storage, source))
+        tokens = [_tensor(source, 1, 1, 1, dim) for dim in (usage.head_dim, usage.value_dim)]
         # Tokens that are not aligned take another kernel.
         for k in (tokens[0], tokens[0]._replace(misalignment=source.itemsize)):
             yield APPEND, AppendCall(caches[0], caches[1], k, tokens[1], _integers(1, 1), _integers(1))

@@ -46,6 +46,6 @@ def _programs(kind: LayerKind) -> frozenset[Program]:
     features = frozenset({"varlen", "merge_states", *(name for name, is_used in options.items() if is_used)})
     usage = Usage(kind.dtype, *kind.dims, (False, True), features, kind.cache_dtype, kind.dtype == FP8, False)
     page_sizes = page_size, 1  # steps that verify a tree of drafts read pages of one
-    usages = [usage._replace(page_sizes=page_sizes, invariance=(kind.batch_invariant,))]
+    usages = [usage._replace(page_sizes=page_sizes, invariance=(kind.batch_invariant,), k_may_be_v=False)]
     usages += [usage._replace(causal=(True,), features=frozenset())] * kind.also_dense
     return frozenset(itertools.chain.from_iterable(map(programs_for, usages)))
