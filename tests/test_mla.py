@@ -58,6 +58,12 @@ def test_scaled_rows(device, page_size):
     check_scaled((out, lse), batch.reference(causal=True))
 
 
+def test_scaled_rows_with_v_in_a_cache_of_its_own(device):
+    batch = scaled_batch(device, MIXED, KEYS)
+    batch.v_cache, batch.v = pack_rows(-unpack_rows(batch.k_cache.cpu())).to(device), -batch.v
+    check_scaled(batch.run(causal=True), batch.reference(causal=True))
+
+
 def check_scaled(found, wanted):
     """A row's values are rounded to BF16, which moves the scores a little."""
     compare(found, wanted, TOLERANCE[BF16], (0.02, 0))
@@ -76,6 +82,15 @@ def test_k_and_v_apart(device, storage, options):
 @pytest.mark.parametrize("queries", [1, 7])
 def test_decoding_at_any_large_head_dim(device, storage, dims, queries):
     Batch(device, queries, KEYS, heads=(8, 2), storage=storage, dims=dims).check(causal=True)
+
+
+@pytest.mark.parametrize("storage", [BF16, FP8])
+@pytest.mark.parametrize("dims", [(512, 512), (320, 256), (400, 336), (576, 16)], ids=str)
+@pytest.mark.parametrize("queries", [1, 20])
+def test_v_in_k_at_any_large_head_dim(device, storage, dims, queries):
+    batch = Batch(device, queries, KEYS, heads=(8, 2), storage=storage, dims=dims)
+    batch.v_cache, batch.v = batch.k_cache[..., : dims[1]], batch.k[..., : dims[1]]
+    batch.check(causal=True)
 
 
 @pytest.mark.parametrize("keys", [200, 3000, 9000])
