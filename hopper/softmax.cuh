@@ -71,7 +71,7 @@ struct Softmax {
 
   // Starts with no scores at hand. The limit is set so that the first block moves the top.
   CUTE_DEVICE void start_empty(float tile_gain) {
-    gain = tile_gain;
+    gain = tile_gain, negative_limit = true;
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) top[r] = -kLargestFloat, limit[r] = minus_infinity(), bias[r] = sum[r] = 0.f;
   }

@@ -175,6 +175,14 @@ def test_extreme_scores_and_scale_zero(device):
     assert torch.equal(check(q, k, v, causal=True, softmax_scale=0.0)[0], v / 2)
 
 
+@pytest.mark.parametrize(("first", "last"), [(150, -150), (-30, -300), (-300, -30), (0, 0)])
+def test_scores_that_drift_along_the_keys(device, first, last):
+    """The maximum must follow them whether they are negative or not. Many heads keep the tiles whole."""
+    q, k, v = make_inputs(device, queries=64, keys=700, heads=140, dim=512)
+    q[..., 0], k[..., 0] = 512**0.5, torch.linspace(first, last, 700, device=device)[:, None]
+    check(q, k, v)
+
+
 @pytest.mark.parametrize("layout", [name for name in MISALIGNED if name != "row stride 65"])
 def test_awkward_layouts(device, layout):
     check(*map(MISALIGNED[layout], make_inputs(device, batch=2, queries=128, dim=512)))

@@ -115,6 +115,7 @@ class PanelBackward {
         pack_operand<Element>(words, factors);
         if (kOfDv) front.pass(kValuePanels);
         front.template write<kOfKeys>(words);
+        FactorsReady::arrive(0), FactorsReady::arrive(1);
       }
     });
     if constexpr (kPass == PanelPass::kDelta)
@@ -127,9 +128,9 @@ class PanelBackward {
     Slot at = Memory::ahead(Memory::ahead({}, kKeyPanels + kValuePanels - all_panels), group * panels);
     bool keep = false;
     for_each_step([&](Step const&) {
-      back.wait_for_factors();
+      FactorsFree::arrive();
+      FactorsReady::wait(group);
       back.multiply(at, keep);
-      back.release_factors();
       at = Memory::ahead(Memory::ahead(at, kKeyPanels), kValuePanels), keep = true;
     });
     CUTE_UNROLL

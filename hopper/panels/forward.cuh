@@ -24,8 +24,13 @@ class ForwardFront {
       logits.open_tile(tile);
       softmax.start_empty(tile.scale.gain);
       softmax.highest = {minus_infinity(), minus_infinity()};
+      landed = front.landed(Traits::kKeyPanels);
+      bool is_first = true;
       CUTE_NO_UNROLL
-      for (int block = warp_uniform(tile.blocks) - 1; block >= 0; --block) step(tile, block);
+      for (int block = warp_uniform(tile.blocks) - 1; block >= 0; --block, is_first = false) {
+        step(tile, block, is_first);
+      }
+      if (kLatePanels > 0) FactorsReady::arrive(1);
       tile_phase ^= 1;
     });
   }
@@ -34,6 +39,12 @@ class ForwardFront {
   using Element = typename Traits::Element;
   using Memory = typename Traits::Memory;
   using Scores = Accumulator<Traits::kKeys>;
+  static constexpr int kPassedPanels = Traits::kBlockPanels - Traits::kKeyPanels;
+
+  // The back's second half starts on a block only after so many of the next one's panels. It then keeps the tensor
+  // cores busy during the softmax. With both halves late, the ring would run dry. Nor can it be late if the front waits
+  // for it to widen those panels.
+  static constexpr int kLatePanels = Traits::kWidens && !Traits::kSharesV ? 0 : 2 * Traits::kKeyPanels / 3;
 
   CUTE_DEVICE void open_queries() {
     int const lane = lane_index();
@@ -44,7 +55,7 @@ class ForwardFront {
       SM75_U32x4_LDSM_N::copy(shared.panels[slot.index].at(seat.row() + lane % 16, step % 4 * 2 + lane / 16),
                               q(0, step), q(1, step), q(2, step), q(3, step));
     }
-    asm volatile("bar.sync 1, 128;" ::: "memory");
+    QueriesHeld::wait();
     CUTE_UNROLL
     for (int nth = 0; nth < Traits::kHeldPanels; ++nth)
       shared.release(Memory::ahead(front.at, nth), params.cluster_size);
@@ -54,41 +65,51 @@ class ForwardFront {
     tma_store_fence();
   }
 
-  CUTE_DEVICE void step(WorkTile const& tile, int block) {
+  CUTE_DEVICE void step(WorkTile const& tile, int block, bool is_first) {
     Scores scores;
-    multiply_scores(scores, tile, block);
+    if constexpr (Traits::kWidens) widener.finish_keys(front.at);
+    multiply_scores(scores, tile, block, is_first);
     CUTE_UNROLL
     for (int nth = 0; nth < Traits::kResidentPanels && block == 0; ++nth)
       shared.release(Memory::resident(nth, 0), params.cluster_size);
     logits.transform(scores, tile, block);
     logits.mask_if_needed(scores, tile, block);
     if constexpr (Traits::kSparse) hide_padding(scores);
-    Peaks const peaks = softmax.exact_peaks(scores);
-    if (Traits::kTracksMaxima) softmax.note(peaks);
-    Rescale const rescale =
-        any_lane(softmax.outgrown_by(peaks)) ? softmax.move_top(scores, peaks, false) : Rescale{1.f, 1.f};
+    Rescale const rescale = follow_maximum(scores);
     weights.begin(scores, softmax);
+    bool const answer = front.ask(Traits::kBlockPanels);
     float2 const scales = block == 0 ? float2{finish_row(tile, 0), finish_row(tile, 1)} : float2{};
-    front.pass(Traits::kBlockPanels - Traits::kKeyPanels);
+    if (kPassedPanels > 0) front.pass(kPassedPanels, landed = front.collect(answer));
     front.write(weights.operand, {rescale.factor[0], rescale.factor[1], scales.x, scales.y});
+    FactorsReady::arrive(0);
+    if (kLatePanels == 0) FactorsReady::arrive(1);
+    landed = kPassedPanels > 0 ? landed >> kPassedPanels : front.collect(answer);
   }
 
-  CUTE_DEVICE void multiply_scores(Scores& scores, WorkTile const& tile, int block) {
+  CUTE_DEVICE Rescale follow_maximum(Scores& scores) {
+    bool const needs_exact = Traits::kTracksMaxima || softmax.negative_limit;
+    if (!any_lane(needs_exact | !softmax.holds(softmax.quick_peaks(scores)))) return {1.f, 1.f};
+    Peaks const peaks = softmax.exact_peaks(scores);
+    if (Traits::kTracksMaxima) softmax.note(peaks);
+    return any_lane(softmax.outgrown_by(peaks)) ? softmax.move_top(scores, peaks, false) : Rescale{1.f, 1.f};
+  }
+
+  CUTE_DEVICE void multiply_scores(Scores& scores, WorkTile const& tile, int block, bool is_first) {
     if constexpr (Traits::kMasked) shared.wait(front.at), logits.open_block(shared.visits[front.at.index]);
     logits.template fetch_bias<0, Scores>(tile, block);
     CUTE_UNROLL
     for (int half = 0; Traits::kSparse && half < 2; ++half) {
       slots[half] = listed_slot(params, tile, key_of<Traits>(tile, block) + 32 * half + lane_index());
     }
-    uint32_t const landed = front.landed(Traits::kKeyPanels);
     auto issue = [&](int nth, uint64_t keys) {
       nth < Traits::kHeldPanels
           ? issue_panel_dots<Element>(scores, &q(0, 4 * nth), keys, nth == 0)
           : issue_panel_dots<Element>(scores, shared.descriptor(Memory::resident(nth - Traits::kHeldPanels, 0)), keys,
                                       false);
+      if (nth + 1 == kLatePanels && !is_first) FactorsReady::arrive(1);
     };
     front.template multiply<Traits::kKeyPanels, Traits::kSharesV ? Traits::kValuePanels : 0>(
-        scores, landed, issue, [&] {
+        scores, Traits::kWidens ? kAllLanes : landed, issue, [&] {
           logits.fetch_mask(tile);
           logits.template draw_dropout<0, Scores>(weights.kept, tile, block);
         });
@@ -130,6 +151,7 @@ class ForwardFront {
   Params const& params;
   typename Traits::Shared& shared;
   Front<Memory, Traits::kGathered && !Traits::kWidens> front;
+  Widener<Traits> widener{shared};
   Seat seat;
   Logits<Traits, Params> logits;
   typename Traits::RowSoftmax softmax;
@@ -137,6 +159,7 @@ class ForwardFront {
   Operand<4 * Traits::kHeldPanels> q;
   int slots[2];  // of a sparse block: lane n has keys n and n + 32
   uint32_t tile_phase = 0;
+  uint32_t landed;  // a bit for each of the next block's panels, as far as is known
 };
 
 template <class Traits, class Params>
@@ -147,23 +170,32 @@ class ForwardBack {
 
   CUTE_DEVICE void run() {
     constexpr int first_value_panel = Traits::kSharesV ? 0 : Traits::kKeyPanels;
-    Slot at = Memory::ahead({}, first_value_panel + group * kPanels);
-    Widener<Traits> widener(shared, group);
+    Slot at;  // of a block's first panel
+    Widener<Traits> widener{shared};
+    FactorsFree::arrive();
     for_each_tile<Traits, true, true>(shared, [&](WorkTile const& tile) {
       at = Memory::ahead(at, Traits::kHeldPanels);
       bool keep = false;
-      if constexpr (Traits::kWidens) widener.open_tile();
+      if constexpr (Traits::kWidens) widener.begin_keys(at, group, true);
       CUTE_NO_UNROLL
-      for (int left = warp_uniform(tile.blocks);; back.release_factors()) {
-        if constexpr (Traits::kWidens) widener.finish_block(left > 1);
-        float4 const& factors = back.wait_for_factors();
+      for (int left = warp_uniform(tile.blocks);; FactorsFree::arrive()) {
+        Slot const values = Memory::ahead(at, first_value_panel + group * kPanels);
+        at = Memory::ahead(at, Traits::kBlockPanels);
+        if constexpr (Traits::kWidens && Traits::kSharesV) {
+          if (left > 1) widener.begin_keys(at, group);
+        } else if constexpr (Traits::kWidens) {
+          widener.widen_values(values, kPanels);
+        }
+        FactorsReady::wait(group);
+        float4 const& factors = back.row_factors();
         if (keep && any_lane(factors.x != 1.f || factors.y != 1.f)) scale(factors.x, factors.y);
-        back.multiply(at, keep);
-        at = Memory::ahead(at, Traits::kBlockPanels), keep = true;
+        back.multiply(values, keep);
+        keep = true;
         if (--left == 0) break;
+        if constexpr (Traits::kWidens && !Traits::kSharesV) widener.begin_keys(at, group);
       }
-      float4 const factors = back.wait_for_factors();
-      back.release_factors();
+      float4 const factors = back.row_factors();
+      FactorsFree::arrive();
       store(tile, 0, factors.z), store(tile, 1, factors.w);
     });
   }
@@ -218,8 +250,7 @@ CUTE_DEVICE void panel_forward(Params const& params) {
   using Traits = PanelTraits<Config>;
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<typename Traits::Shared*>(shared_bytes);
-  shared.init(params.cluster_size, Traits::kWidens ? 4 : 1);
-  if (Traits::kWidens && threadIdx.x < Traits::kSlots) shared.landed[threadIdx.x].init(1);
+  shared.init(params.cluster_size);
   if (threadIdx.x == 64) {
     shared.work_ring.init(kPanelThreads / 32 - 1), shared.run_ring.init(Traits::kLoaders);
     shared.blocks_loaded = 0;

@@ -42,8 +42,7 @@ class PanelLoader {
   CUTE_DEVICE void for_own_panels(int panels, Load load) {
     CUTE_NO_UNROLL
     for (; next < panels; next += Traits::kLoaders, at = Memory::ahead(at, Traits::kLoaders)) {
-      FullBarrier& full = shared.acquire(at);
-      load(next, shared.panels[at.index], Traits::kWidens ? shared.landed[at.index] : full);
+      load(next, shared.panels[at.index], shared.acquire(at));
       __syncwarp();
     }
     next -= panels;

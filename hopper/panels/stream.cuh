@@ -36,12 +36,9 @@ struct PanelMemory {
   float4 row_factors[32];
   FullBarrier full[kAllPanels];
   EmptyBarrier empty[kAllPanels];
-  Ring<1> factor_ring;
 
-  CUTE_DEVICE void init(int cluster_size, int ring_writers = 1) {
-    if (threadIdx.x < kAllPanels)
-      full[threadIdx.x].init(threadIdx.x < Slots ? ring_writers : 1), empty[threadIdx.x].init(cluster_size);
-    if (threadIdx.x == 32) factor_ring.init(8, 4);
+  CUTE_DEVICE void init(int cluster_size) {
+    if (threadIdx.x < kAllPanels) full[threadIdx.x].init(1), empty[threadIdx.x].init(cluster_size);
   }
 
   static CUTE_DEVICE Slot ahead(Slot at, int steps) {
@@ -80,21 +77,41 @@ CUTE_DEVICE void issue_panel_dots(Accumulator<64>& dots, Rows rows, uint64_t col
   }
 }
 
+// Where the warpgroups meet. Named barriers answer sooner than those in shared memory, which wgmma keeps busy.
+template <int Id, int Warpgroups>
+struct Meeting {
+  static CUTE_DEVICE void arrive(int nth = 0) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(Id + nth), "n"(128 * Warpgroups) : "memory");
+  }
+  static CUTE_DEVICE void wait(int nth = 0) {
+    asm volatile("bar.sync %0, %1;" ::"r"(Id + nth), "n"(128 * Warpgroups) : "memory");
+  }
+};
+using QueriesHeld = Meeting<1, 1>;
+using FactorsFree = Meeting<2, 3>;
+using FactorsReady = Meeting<3, 2>;  // one for each half of the back
+using KeysWidened = Meeting<5, 3>;   // one for even blocks, and one for odd
+
 // If `Fences`, a panel may come straight from cp.async, which does not write through the proxy that wgmma reads.
 template <class Memory, bool Fences = false>
 struct Front {
   Memory& memory;
   int cluster_size;
   Slot at;
-  Cursor<1> factors_at;
 
-  // A bit for each of the next panels that has landed. A wait takes half as long as a panel's multiplies.
-  CUTE_DEVICE uint32_t landed(int panels) const {
-    uint32_t const bits =
-        __ballot_sync(kAllLanes, memory.has_landed(Memory::ahead(at, ::min(lane_index(), panels - 1))));
+  // Lane n asks whether the n-th of the next panels has landed. The answer takes as long as a panel's multiplies.
+  CUTE_DEVICE bool ask(int panels) const {
+    return memory.has_landed(Memory::ahead(at, ::min(lane_index(), panels - 1)));
+  }
+
+  // A bit for each panel.
+  static CUTE_DEVICE uint32_t collect(bool answer) {
+    uint32_t const bits = __ballot_sync(kAllLanes, answer);
     if (Fences) tma_store_fence();
     return bits;
   }
+
+  CUTE_DEVICE uint32_t landed(int panels) const { return collect(ask(panels)); }
 
   // Calls issue(nth, descriptor) for the next `Panels` as they land. The first `Kept` are the back's to free.
   template <int Panels, int Kept, class Issue, class Meanwhile>
@@ -122,17 +139,17 @@ struct Front {
   }
 
   // For those that only the back multiplies.
-  CUTE_DEVICE void pass(int panels) {
+  CUTE_DEVICE void pass(int panels, uint32_t known_to_have_landed = 0) {
     if (panels == 0) return;
-    while (landed(panels) != kAllLanes) continue;
+    while (~known_to_have_landed & (1u << panels) - 1) known_to_have_landed = landed(panels);
     at = Memory::ahead(at, panels);
   }
 
-  // If Transposed, the back's rows are the factors' columns.
+  // If Transposed, the back's rows are the factors' columns. Each half then waits for its FactorsReady.
   template <bool Transposed = false>
   CUTE_DEVICE void write(Operand<4> const& words, float4 row_factors = {}) {
     int const thread = threadIdx.x % 128;
-    memory.factor_ring.acquire(factors_at);
+    FactorsFree::wait();
     CUTE_UNROLL
     for (int step = 0; step < 4; ++step) {
       if constexpr (Transposed) {
@@ -143,9 +160,6 @@ struct Front {
       }
     }
     memory.row_factors[thread / 4] = row_factors;
-    __syncwarp();
-    factors_at.advance();
-    memory.factor_ring.full[0].arrive(block_rank_in_cluster(), threadIdx.x % 32 == 0);
   }
 };
 
@@ -153,16 +167,13 @@ template <class Element, int Panels, class Memory>
 struct Back {
   Memory& memory;
   int cluster_size;
-  Cursor<1> factors_at;
   Accumulator<64> sums[Panels];
 
-  // What the front says of this thread's rows, with its next factors.
-  CUTE_DEVICE float4 const& wait_for_factors() const {
-    memory.factor_ring.wait(factors_at);
-    return memory.row_factors[threadIdx.x % 128 / 4];
-  }
+  // What the front says of this thread's rows, with its factors.
+  CUTE_DEVICE float4 const& row_factors() const { return memory.row_factors[threadIdx.x % 128 / 4]; }
 
-  // Multiplies those with the panels from `first` on, and frees them. The registers hold three of their four steps.
+  // Multiplies the factors with the panels from `first` on, and frees them. The registers hold three of their four
+  // steps.
   CUTE_DEVICE void multiply(Slot first, bool keep) {
     Operand<1> words[3];
     auto load = [&](int step) {
@@ -189,13 +200,6 @@ struct Back {
       memory.release(Memory::ahead(first, nth), cluster_size);
     });
     fence_sums();
-  }
-
-  CUTE_DEVICE void release_factors() {
-    __syncwarp();
-    if (elect_one_sync()) memory.factor_ring.empty[0].arrive();
-    __syncwarp();
-    factors_at.advance();
   }
 
  private:

@@ -33,7 +33,6 @@ struct PanelTraits : ScoreTraits<Config> {
 
   using Memory = PanelMemory<kSlots>;
   struct Shared : Memory {
-    FullBarrier landed[kSlots];  // as the cache has it, if that is FP8. A panel is full once it is widened.
     WorkTile work[4];
     WorkRing work_ring;
     uint32_t volatile blocks_loaded;

@@ -1,5 +1,4 @@
-// A warpgroup of the back widens FP8 panels in place, between its own multiplies. It has every second slot of the ring,
-// and so sees all of that one's phases.
+// FP8 panels are widened in place, by the front and the back between their multiplies.
 #pragma once
 
 #include "csrc/cutlass_kernels/scaled_rows.cuh"
@@ -9,39 +8,46 @@
 namespace fa3 {
 
 template <class Traits>
-class Widener {
- public:
-  CUTE_DEVICE Widener(typename Traits::Shared& shared, int group)
-      : shared(shared), group(group), at{uint32_t(group)}, next(group) {}
+struct Widener {
+  typename Traits::Shared& shared;
+  uint32_t parity = 0;
 
-  // Of a tile, up to its first block's kAhead-th panel.
-  CUTE_DEVICE void open_tile() { widen(-Traits::kHeldPanels, kAhead); }
+  // The halves of the back take turns at a block's panels. At a tile's first they wait for the front. That keeps them
+  // within a ring's length of it, as a barrier's phase requires.
+  CUTE_DEVICE void begin_keys(Slot first, int group, bool opens_tile = false) {
+    CUTE_NO_UNROLL
+    for (int nth = group; nth < kBackPanels; nth += 2) widen(Memory::ahead(first, nth));
+    tma_store_fence();
+    opens_tile ? KeysWidened::wait(parity) : KeysWidened::arrive(parity);
+    parity ^= 1;
+  }
 
-  // The rest of a block. A few panels of the next one fill the time that the front's softmax takes.
-  CUTE_DEVICE void finish_block(bool has_next) {
-    widen(kAhead, has_next ? Traits::kBlockPanels + kAhead : Traits::kBlockPanels);
+  // The front has the odd one out.
+  CUTE_DEVICE void finish_keys(Slot first) {
+    if constexpr (kBackPanels < Traits::kKeyPanels) {
+      Slot const last = Memory::ahead(first, kBackPanels);
+      Traits::kScaledRows ? shared.wait(last) : widen(last);  // a scaled row's rotary channels have 16 bits already
+    }
+    tma_store_fence();
+    KeysWidened::wait(parity);
+    parity ^= 1;
+  }
+
+  // Each half of the back widens what it multiplies. Its warps meet when they wait for the factors.
+  CUTE_DEVICE void widen_values(Slot first, int panels) const {
+    CUTE_NO_UNROLL
+    for (int nth = 0; nth < panels; ++nth) widen(Memory::ahead(first, nth));
+    tma_store_fence();
   }
 
  private:
   using Element = typename Traits::Element;
-  // The panels of the next block that are widened before this one is multiplied.
-  static constexpr int kAhead = Traits::kSharesV ? cute::min(6, Traits::kBlockPanels - 1) : 0;
+  using Memory = typename Traits::Memory;
+  static constexpr int kBackPanels = Traits::kKeyPanels / 2 * 2;
+  static_assert(!Traits::kScaledRows || 64 * kBackPanels == ScaledRow::kLatent);
+  static_assert(!Traits::kSharesV || 2 * Traits::kBlockPanels <= Traits::kSlots);
 
-  // Panels are counted from a block's first. Those of Q come before it, and have 16 bits already.
-  CUTE_DEVICE void widen(int begin, int end) {
-    CUTE_NO_UNROLL
-    for (next += begin; next < end;) {
-      shared.landed[at.index].wait(at.phase);
-      bool const is_rotary = Traits::kScaledRows && 64 * next == ScaledRow::kLatent;
-      if (next >= 0 && !is_rotary) widen(shared.panels[at.index]);
-      publish_as_warp(shared.full[at.index]);
-      __syncwarp();
-      bool const wraps = at.index + 2 >= Traits::kSlots;
-      next += wraps ? Traits::kSlots - at.index + group : 2;
-      at = {wraps ? group : at.index + 2, at.phase ^ wraps};
-    }
-    next -= end;
-  }
+  CUTE_DEVICE void widen(Slot slot) const { shared.wait(slot), widen(shared.panels[slot.index]); }
 
   // A thread has one unit in each half of the rows.
   static CUTE_DEVICE void widen(Panel& panel) {
@@ -69,11 +75,6 @@ class Widener {
       in_shared<uint4>(high + half * half_bytes) = wide(narrow[half].z, narrow[half].w);
     }
   }
-
-  typename Traits::Shared& shared;
-  uint32_t group;
-  Slot at;
-  int next;  // how many panels ahead that slot lies
 };
 
 }  // namespace fa3
