@@ -93,6 +93,29 @@ def test_v_in_k_at_any_large_head_dim(device, storage, dims, queries):
     batch.check(causal=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("storage", [BF16, FP8])
+@pytest.mark.parametrize("heads", [16, 32, 70])
+@pytest.mark.parametrize("dims", [(576, 512), (320, 256)], ids=str)
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_workers_run_on_across_tiles(storage, heads, dims, is_latent):
+    """Each has several, with odd and even counts of blocks, and barriers that keep their phases."""
+    batch = Batch("cuda", 1, torch.randint(330, (400,)).tolist(), heads=(heads, 1), storage=storage, dims=dims)
+    if is_latent:
+        batch.v_cache, batch.v = batch.k_cache[..., : dims[1]], batch.k[..., : dims[1]]
+    out, _ = batch.check()
+    assert all(torch.equal(batch.run()[0], out) for _ in range(10))
+
+
+@pytest.mark.parametrize(
+    ("storage", "heads", "kernel"), [(BF16, 16, "decoding"), (BF16, 17, "panels"), (FP8, 32, "decoding")], ids=str
+)
+def test_the_rows_that_decoding_takes(stand_in, storage, heads, kernel):
+    latent_batch("cpu", 1, [100], heads, storage=storage).run()
+    (launch,) = (x for x in stand_in.launches if x.program.shared_bytes)
+    assert kernel in launch.program.title
+
+
 @pytest.mark.parametrize("keys", [200, 3000, 9000])
 @pytest.mark.parametrize("is_latent", [False, True])
 def test_decoding_without_pages(device, keys, is_latent):

@@ -47,24 +47,43 @@ struct Gather {
   // The row whose address this lane finds. It is one that its own neighbours copy, which makes the exchange cheap.
   CUTE_DEVICE int own_row() const { return (lane % RowLanes * kPassRows + lane / RowLanes) % Rows; }
 
-  // A null address gives a row of zeros. Rows have `units` of the tile's Units, which is all or all but one. They land
-  // from the tile's `first_row` on.
+  // The copies that fill a tile. They can be issued in several shares, in order.
   template <int Units, class Tile>
-  CUTE_DEVICE void copy(char const* own_address, int units, Tile& to, int first_row = 0) const {
-    int const first_unit = lane % RowLanes;
-    uint32_t const present = __ballot_sync(kAllLanes, own_address != nullptr) >> (lane - first_unit);
-    uint32_t const present_at_end = Units - RowLanes + first_unit < units ? present : 0;
-    CUTE_UNROLL
-    for (int pass = 0; pass < Rows / kPassRows; ++pass) {
-      uint64_t const from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_address), pass, RowLanes);
-      int const row = pass * kPassRows;
+  struct Copies {
+    static constexpr int kPassCopies = Units / RowLanes, kCount = Rows / kPassRows * kPassCopies;
+
+    Tile& to;
+    int first_row, first_unit;
+    char const* own_address;
+    uint32_t present, present_at_end;
+    uint64_t from;
+
+    CUTE_DEVICE void issue(int share, int shares) {
       CUTE_UNROLL
-      for (int step = 0; step < Units; step += RowLanes) {
-        copy_unit_async(to.address(first_row + lane / RowLanes, first_unit, row, step),
+      for (int nth = 0; nth < kCount; ++nth) {
+        if (nth * shares / kCount != share) continue;
+        int const pass = nth / kPassCopies, step = nth % kPassCopies * RowLanes;
+        if (step == 0) from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_address), pass, RowLanes);
+        copy_unit_async(to.address(first_row, first_unit, pass * kPassRows, step),
                         reinterpret_cast<char const*>(from + 16 * first_unit) + 16 * step,
                         (step + RowLanes < Units ? present : present_at_end) & 1 << pass);
       }
     }
+  };
+
+  // A null address gives a row of zeros. Rows have `units` of the tile's Units, which is all or all but one. They land
+  // from the tile's `first_row` on.
+  template <int Units, class Tile>
+  CUTE_DEVICE Copies<Units, Tile> prepare(char const* own_address, int units, Tile& to, int first_row = 0) const {
+    int const first_unit = lane % RowLanes;
+    uint32_t const present = __ballot_sync(kAllLanes, own_address != nullptr) >> (lane - first_unit);
+    uint32_t const present_at_end = Units - RowLanes + first_unit < units ? present : 0;
+    return {to, first_row + lane / RowLanes, first_unit, own_address, present, present_at_end};
+  }
+
+  template <int Units, class Tile>
+  CUTE_DEVICE void copy(char const* own_address, int units, Tile& to, int first_row = 0) const {
+    prepare<Units>(own_address, units, to, first_row).issue(0, 1);
   }
 };
 

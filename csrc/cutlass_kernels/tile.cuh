@@ -20,8 +20,11 @@ struct alignas(1024) SharedTile {
   uint128_t units[Rows * RowBytes / 16];
 
   CUTE_DEVICE uint128_t& at(int row, int unit) { return units[Swizzler{}(Plain{}(row, unit))]; }
-  // The address of at(row + rows, unit + units), where the latter two are constants. The swizzle repeats with every
-  // eight rows and every panel, so most of them becomes an immediate offset.
+  // Both are of at(row + rows, unit + units), where the latter two are constants. The swizzle repeats with every eight
+  // rows and every panel, so most of them becomes an immediate offset.
+  CUTE_DEVICE uint128_t& at(int row, int unit, int rows, int units) {
+    return (&at(row + rows % 8, unit + units % kPanelUnits))[Plain{}(rows - rows % 8, units - units % kPanelUnits)];
+  }
   CUTE_DEVICE uint32_t address(int row, int unit, int rows, int units) {
     return cast_smem_ptr_to_uint(&at(row + rows % 8, unit + units % kPanelUnits)) +
            16 * Plain{}(rows - rows % 8, units - units % kPanelUnits);

@@ -31,11 +31,32 @@ struct DecodeLoader {
     return !seen ? kAbsent : Traits::kPaged ? *page_entry(params.pages, tile.batch, key) : tile.batch;
   }
 
+  template <class Keys, class Values>
+  struct BlockCopies {
+    Keys keys;
+    Values values;
+
+    CUTE_DEVICE void issue(int share, int shares) {
+      keys.issue(share, shares);
+      values.issue(share, shares);
+    }
+  };
+
+  // A block past the last gives zeros.
+  CUTE_DEVICE auto prepare(int block, int page, typename Traits::KTile& k, typename Traits::VTile& v) const {
+    auto keys = key_copies(block, page, k);
+    if constexpr (Traits::kSharesV) {
+      return keys;
+    } else {
+      auto values = value_copies(block, page, v);
+      return BlockCopies<decltype(keys), decltype(values)>{keys, values};
+    }
+  }
+
   CUTE_DEVICE void load_block(int block, int page, typename Traits::KTile& k, typename Traits::VTile& v) const {
     if (block < tile.blocks) {
-      load<Traits::kKeyUnits>(params.k_rows, params.k_units, page, own_key(block), k);
-      if constexpr (!Traits::kSharesV)
-        load<Traits::kValueUnits>(params.v_rows, params.v_units, page, own_key(block), v);
+      key_copies(block, page, k).issue(0, 1);
+      if constexpr (!Traits::kSharesV) value_copies(block, page, v).issue(0, 1);
     }
     commit_copies();
   }
@@ -43,12 +64,20 @@ struct DecodeLoader {
  private:
   CUTE_DEVICE int own_key(int block) const { return key_of<Traits>(tile, block) + member * kOwnKeys + rows.own_row(); }
 
+  CUTE_DEVICE auto key_copies(int block, int page, typename Traits::KTile& k) const {
+    return copies<Traits::kKeyUnits>(params.k_rows, params.k_units, page, own_key(block), k);
+  }
+
+  CUTE_DEVICE auto value_copies(int block, int page, typename Traits::VTile& v) const {
+    return copies<Traits::kValueUnits>(params.v_rows, params.v_units, page, own_key(block), v);
+  }
+
   template <int Units, class Source, class Tile>
-  CUTE_DEVICE void load(Source const& source, int units, int page, int key, Tile& to) const {
+  CUTE_DEVICE auto copies(Source const& source, int units, int page, int key, Tile& to) const {
     char const* own_row = Traits::kPaged    ? cached_row(params.pages, source, page, key, tile.kv_head)
                           : page == kAbsent ? nullptr
                                             : row_address(source, page, tile.sequence.k_start + key, tile.kv_head);
-    rows.template copy<Units>(own_row, units, to, member * kOwnKeys);
+    return rows.template prepare<Units>(own_row, units, to, member * kOwnKeys);
   }
 };
 

@@ -30,11 +30,14 @@ class DecodeWarp {
     int pages[stages];
     CUTE_UNROLL
     for (int i = 0; i < stages; ++i) pages[i] = loader.look_up(crew + i * stride);
-    // Small loads go first, or they would wait behind the large ones.
+    // Small loads go first, or they would wait behind the large ones. Only a large Q takes so long to ask for that a
+    // block had better be on its way, if the ring has another to follow.
+    constexpr int early = Traits::kSlices > 1 && stages > 2;
+    if (early) loader.load_block(crew, pages[0], blocks.k[0], blocks.v[0]);
     queries.load(params, own);
     describe_scales<Traits>(own, params);
     CUTE_UNROLL
-    for (int i = 0; i < stages - 1; ++i) loader.load_block(crew + i * stride, pages[i], blocks.k[i], blocks.v[i]);
+    for (int i = early; i < stages - 1; ++i) loader.load_block(crew + i * stride, pages[i], blocks.k[i], blocks.v[i]);
     meanwhile();
     queries.convert();
     attention.start();
@@ -42,13 +45,21 @@ class DecodeWarp {
     int page = pages[stages - 1], stage = 0, free_stage = stages - 1;
     CUTE_NO_UNROLL
     for (int block = crew; block < tile.blocks; block += stride) {
-      attend(key_of<Traits>(tile, block), stage, [&] {
-        loader.load_block(block + (stages - 1) * stride, page, blocks.k[free_stage], blocks.v[free_stage]);
-        page = loader.look_up(block + stages * stride);
-      });
+      int const next = block + (stages - 1) * stride;
+      auto look_up = [&] { page = loader.look_up(block + stages * stride); };
+      if constexpr (Traits::kSlices > 1) {
+        attend_in_slices(key_of<Traits>(tile, block), stage, [&] {
+          auto copies = loader.prepare(next, page, blocks.k[free_stage], blocks.v[free_stage]);
+          return look_up(), copies;
+        });
+      } else {
+        attend(key_of<Traits>(tile, block), stage,
+               [&] { loader.load_block(next, page, blocks.k[free_stage], blocks.v[free_stage]), look_up(); });
+      }
       free_stage = stage;
       stage = stage + 1 == stages ? 0 : stage + 1;
     }
+    if (Traits::kSlices > 1) wait_for_copies<0>();  // of zeros, past the last block
     if (Traits::kCrewWarps > 1) Traits::sync_crew();
   }
 
@@ -97,16 +108,32 @@ class DecodeWarp {
       if (!alone) load_next();
       Gemms::scores_of(scores, queries.operand, memory.blocks.k[stage]);
       queries.descale_scores(scores);
-      if constexpr (Traits::kSlices > 1) add_up_slices(scores);
     });
     if (alone) __syncwarp();
+  }
+
+  // A block's copies are so many that they would stall the warp if issued together, so they go between the multiplies.
+  template <class PrepareNext>
+  CUTE_DEVICE void attend_in_slices(int key, int stage, PrepareNext prepare_next) {
+    attention.attend(key, memory.blocks.v[stage], [&](auto& scores) {
+      wait_for_copies<Traits::kStages - 2>();
+      Traits::sync_crew();
+      auto copies = prepare_next();
+      Gemms::scores_of(scores, queries.operand, memory.blocks.k[stage], [&](int nth, int count) {
+        constexpr int every = 3;  // a run of copies after an ldmatrix costs three idle instructions
+        if (nth % every == 0) copies.issue(nth / every, ceil_div(count, every));
+      });
+      commit_copies();
+      queries.descale_scores(scores);
+      add_up_slices(scores);
+    });
   }
 
   // Each warp adds in the same order, so that all get the same bits and their softmaxes agree.
   CUTE_DEVICE void add_up_slices(typename Gemms::Scores& scores) const {
     auto& partial = memory.blocks.partial_scores;
     auto* const quads = reinterpret_cast<float4*>(scores.data());
-    int const lane = lane_index(), first = member - Gemms::slice();
+    int const lane = threadIdx.x % 32, first = Traits::kCrewWarps > Traits::kSlices ? member - Gemms::slice() : 0;
     CUTE_UNROLL
     for (int nth = 0; nth < Traits::kKeys / 8; ++nth) partial[member][nth][lane] = quads[nth];
     Traits::sync_crew();

@@ -58,8 +58,9 @@ class DecodeSchedule {
   }
 
  private:
-  // A tile costs about as much as this many more blocks.
-  static constexpr uint32_t kTileCost = Traits::kCrews;
+  // A tile costs about as much as this many more blocks. Large heads have far more of Q to load and of the output to
+  // store.
+  static constexpr uint32_t kTileCost = Traits::kCrews * (Traits::kSlices == 1 ? 1 : Traits::kWidens ? 2 : 4);
 
   struct Request {
     Sequence sequence;

@@ -27,11 +27,16 @@ struct WarpGemms {
   using Scores = Accumulator<Traits::kKeys>;
   using Values = Accumulator<Traits::kValueDim / Slices>;
 
+  struct Nothing {
+    CUTE_DEVICE void operator()(int, int) const {}
+  };
+
   static CUTE_DEVICE int slice() { return threadIdx.x / 32 % Slices; }
 
-  template <class Queries, class Tile>
-  static CUTE_DEVICE void scores_of(Scores& scores, Queries& q, Tile& k) {
-    constexpr int units = kColumnsPerThread<Queries> * sizeof(Storage);
+  // Calls between(nth, count) after each of its loads.
+  template <class Queries, class Tile, class Between = Nothing>
+  static CUTE_DEVICE void scores_of(Scores& scores, Queries& q, Tile& k, Between between = {}) {
+    constexpr int units = kColumnsPerThread<Queries> * sizeof(Storage), key_steps = Traits::kKeys / 16;
     int const lane = threadIdx.x % 32;
     set_to_zero(scores);
     CUTE_UNROLL
@@ -39,8 +44,9 @@ struct WarpGemms {
       CUTE_UNROLL
       for (int key = 0; key < Traits::kKeys; key += 16) {
         uint32_t words[2][2];  // by unit, and by eight keys
-        SM75_U32x4_LDSM_N::copy(k.at(key + lane % 16, unit_in_row(unit, units)), words[0][0], words[0][1], words[1][0],
+        SM75_U32x4_LDSM_N::copy(source(k, lane % 16, key, unit, units), words[0][0], words[0][1], words[1][0],
                                 words[1][1]);
+        between(unit / 2 * key_steps + key / 16, ceil_div(units, 2) * key_steps);
         CUTE_UNROLL
         for (int half = 0; half < 2; ++half) {
           float* const sums = &scores(0, key / 4 + 2 * half);
@@ -68,8 +74,8 @@ struct WarpGemms {
       CUTE_UNROLL
       for (int unit = 0; unit < units; unit += 2) {
         uint32_t words[2][2];
-        SM75_U16x8_LDSM_T::copy(v.at(16 * step + lane % 16, unit_in_row(unit, units)), words[0][0], words[0][1],
-                                words[1][0], words[1][1]);
+        SM75_U16x8_LDSM_T::copy(source(v, lane % 16, 16 * step, unit, units), words[0][0], words[0][1], words[1][0],
+                                words[1][1]);
         CUTE_UNROLL
         for (int next = 0; next < 2 && unit + next < units; ++next) {
           uint32_t const low = words[next][0], high = words[next][1];
@@ -103,6 +109,13 @@ struct WarpGemms {
   }
 
  private:
+  // Large heads have too many addresses to keep in registers, so there they differ by immediate offsets.
+  template <class Tile>
+  static CUTE_DEVICE uint128_t& source(Tile& tile, int row, int key, int first, int units) {
+    return Slices == 1 ? tile.at(key + row, unit_in_row(first, units))
+                       : tile.at(row, unit_in_row(0, units - first), key, Slices * first);
+  }
+
   // What a lane addresses to load two of the warp's `units`, from `first` on. A step is one unit of FP8, or else two.
   static CUTE_DEVICE int unit_in_row(int first, int units) {
     int const second = first + 1 < units ? int(threadIdx.x % 32) / 16 : 0;

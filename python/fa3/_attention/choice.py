@@ -67,7 +67,7 @@ def _crew_warps(problem: Problem) -> int:
         return 1
     wanted = ceil_div(_longest_queries(problem) * inputs.group, WARP_ROWS)
     key_bytes = bytes_of_a_key(inputs.k.dtype, inputs.head_dim, inputs.value_dim)
-    return min(wanted, most_crew_warps(key_bytes, inputs.has_large_heads))
+    return min(wanted, most_crew_warps(key_bytes, inputs.has_large_heads and inputs.k.itemsize == 1))
 
 
 def _most_decode_queries(problem: Problem, crew_warps: int) -> int:

@@ -84,9 +84,9 @@ def _choose_sliced_tiling(key_bytes: int, itemsize: int, crew_warps: int, shares
     return tiling._replace(stages=min(room // (tiling.block_keys * key_bytes), 4))
 
 
-def most_crew_warps(key_bytes: int, has_large_heads: bool) -> int:
+def most_crew_warps(key_bytes: int, has_large_fp8_heads: bool) -> int:
     """Each warp of a crew reads, and widens, all of its keys. Beyond this many, the other kernels are faster."""
-    return 2 if key_bytes <= _WIDE_KEY_BYTES or has_large_heads else 1
+    return 2 if key_bytes <= _WIDE_KEY_BYTES or has_large_fp8_heads else 1
 
 
 def has_many_tiles(tiles_each: float, are_short: bool, crew_warps: int, key_bytes: int) -> bool:
