@@ -157,6 +157,7 @@ GROUPS = {
         mla("MLA, 16 heads", 128, 1, 4096, 16),
         mla("MLA, 16 heads, page 1", 128, 1, 4096, 16, page_size=1),
         mla("MLA, 16 heads, FP8 cache", 128, 1, 4096, 16, storage=FP8),
+        mla("MLA, 32 heads", 128, 1, 4096, 32),
         mla("MLA, 128 heads, 2 queries", 128, 2, 4096, 128),
         mla("MLA, top-k 2048", 128, 2, 4096, 128, storage=FP8, top_k=2048, causal=False),
     ],

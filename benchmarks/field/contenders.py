@@ -94,17 +94,18 @@ def _upstream(data: Data) -> Iterator[Attend]:
 def _flashinfer(data: Data) -> Iterator[Attend]:
     """Its MLA kernels alone, as each of its modules takes minutes to compile. Its plan is not timed."""
     case = data.case
-    if not case.latent or case.storage == FP8:
+    if not case.latent or case.top_k:
         return
     wrapper = importlib.import_module("flashinfer.mla").BatchMLAPagedAttentionWrapper
     offsets = data.table.shape[1] * torch.arange(len(case.keys) + 1, dtype=torch.int32, device=data.q.device)
     dims = case.value_dim, case.dim - case.value_dim
     q, cache = [part.contiguous() for part in data.q.split(dims, 2)], data.k_cache[:, :, 0].split(dims, 2)
+    scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if case.storage == FP8 else {}
     for backend in ("fa3", "fa2"):
         planned = wrapper(data.q.new_empty(2**28, dtype=torch.uint8), backend=backend)
         lengths = data.q_offsets, offsets, data.table.flatten(), data.lengths
         planned.plan(*lengths, case.heads, *dims, case.page_size, case.causal, case.dim**-0.5, case.dtype, case.storage)
-        yield partial(lambda planned, *_: planned.run(*q, *cache), planned)
+        yield partial(lambda planned, *_: planned.run(*q, *cache, **scales), planned)
 
 
 def _sdpa(backend: SDPBackend, data: Data) -> Iterator[Attend]:
