@@ -8,7 +8,7 @@ import torch
 from .._base.checks import check_device, check_dtype, check_rank, check_same_device, check_shape, check_tensor
 from .._base.dtypes import FP8_STORAGE, STORAGE_NAMES, output_dtype
 from .._base.pages import channels_of, check_cache, check_cache_pair, check_integers
-from .._base.scaled_rows import CHANNELS, LATENT, has_scaled_rows
+from .._base.scaled_rows import CHANNELS, LATENT, SCALED_ROWS, has_scaled_rows
 from .._base.sizes import MAX_KEY_DIM, MAX_LENGTH, MAX_SMALL_DIM, MAX_VALUE_DIM
 from .._base.spec import Operand, Spec, contiguous_strides
 from .call import Call
@@ -134,7 +134,7 @@ def _check_paged(call: Any, layout: Layout) -> Inputs:
     check_same_device("k_cache", k_cache.device, q.device)
     if has_scaled_rows(k_cache):
         check_dtype("q", q.dtype, (torch.bfloat16,))
-        k_cache, v_cache = (cache._replace(dtype=torch.uint8) for cache in (k_cache, v_cache))
+        k_cache, v_cache = (cache._replace(dtype=SCALED_ROWS) for cache in (k_cache, v_cache))
     elif k_cache.dtype != q.dtype and k_cache.dtype not in FP8_STORAGE:
         raise TypeError(f"k_cache has dtype {k_cache.dtype}, but must have q's, {q.dtype}, or an FP8 one")
     head_dim = q.shape[-1] + (0 if call.q_tail is None else call.q_tail.shape[-1])

@@ -11,7 +11,7 @@ from .._base.descales import Factors
 from .._base.dtypes import CPP_TYPES
 from .._base.plan import PlanBuilder
 from .._base.rows import Lengths, PerHead, Rows
-from .._base.scaled_rows import has_scaled_rows
+from .._base.scaled_rows import SCALED_ROWS, has_scaled_rows
 from .._base.spec import Spec, address_of
 from .._jit.kernel import Launch
 from .._jit.program import Program, make_program
@@ -73,7 +73,7 @@ def append_program(dtype: torch.dtype, cache_dtype: torch.dtype, in_vectors: boo
         AppendParams,
         {
             "element": CPP_TYPES[dtype],
-            "storage": "ScaledRow" if cache_dtype == torch.uint8 else CPP_TYPES[cache_dtype],
+            "storage": "ScaledRow" if cache_dtype == SCALED_ROWS else CPP_TYPES[cache_dtype],
             "channels": _VECTOR_CHANNELS if in_vectors else 1,
         },
         threads=128,
@@ -101,5 +101,5 @@ def plan_append(problem: AppendProblem, written: Collection[str], builder: PlanB
         params.cache_seqlens, params.seqlens_stride = lengths.address, lengths.strides[0]
     params.pages, params.page_size = k.cache.shape[:2]
     in_vectors = all(map(_splits_into_vectors, (k.source, k.cache, v.source, v.cache)))
-    kind = (torch.uint8, False) if has_scaled_rows(k.cache) else (k.cache.dtype, in_vectors)
+    kind = (SCALED_ROWS, False) if has_scaled_rows(k.cache) else (k.cache.dtype, in_vectors)
     builder.launch(params, Launch(append_program(k.source.dtype, *kind), batch * tokens))
