@@ -64,6 +64,17 @@ struct Ring {
   }
 };
 
+// The hardware's barriers from number `First` on. Each opens when so many threads have arrived or wait.
+template <int First, int Threads>
+struct NamedBarriers {
+  static CUTE_DEVICE void arrive(int nth = 0) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(First + nth), "n"(Threads) : "memory");
+  }
+  static CUTE_DEVICE void wait(int nth = 0) {
+    asm volatile("bar.sync %0, %1;" ::"r"(First + nth), "n"(Threads) : "memory");
+  }
+};
+
 // Two warpgroups alternate through the code between take() and pass(). Group 0 goes first.
 struct Turns {
   int group;

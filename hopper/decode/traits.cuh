@@ -1,6 +1,7 @@
 // Everything that follows from a decode variant: types and shared memory.
 #pragma once
 
+#include "csrc/cutlass_kernels/pipeline.cuh"
 #include "csrc/cutlass_kernels/tile.cuh"
 #include "hopper/split/parts.cuh"
 
@@ -59,8 +60,8 @@ struct DecodeTraits : ScoreTraits<Config> {
   static CUTE_DEVICE uint32_t worker_in_block() { return kWorkers > 1 ? threadIdx.x / kWorkerThreads : 0; }
   static CUTE_DEVICE uint32_t thread_in_worker() { return threadIdx.x - worker_in_block() * kWorkerThreads; }
 
-  static CUTE_DEVICE void sync_crew() { sync<32 * kCrewWarps>(8); }
-  static CUTE_DEVICE void sync_worker() { sync<kWorkerThreads>(1); }
+  static CUTE_DEVICE void sync_crew() { sync<8, 32 * kCrewWarps>(); }
+  static CUTE_DEVICE void sync_worker() { sync<1, kWorkerThreads>(); }
 
   // Whether a cluster shares each tile. That takes lengths which the host knows.
   template <class Params>
@@ -69,11 +70,11 @@ struct DecodeTraits : ScoreTraits<Config> {
   }
 
  private:
-  template <int Threads>
-  static CUTE_DEVICE void sync(int first_barrier) {
+  template <int FirstBarrier, int Threads>
+  static CUTE_DEVICE void sync() {
     if (Threads == 32) return __syncwarp();
     if (Threads == Config::kThreads) return __syncthreads();
-    asm volatile("bar.sync %0, %1;" ::"r"(first_barrier + threadIdx.x / Threads), "n"(Threads) : "memory");
+    NamedBarriers<FirstBarrier, Threads>::wait(threadIdx.x / Threads);
   }
 };
 

@@ -54,7 +54,7 @@ struct Int8Queries {
     if (params.lse != nullptr || Traits::kSinks || Traits::kSplit) find_shifts(tile);
     if constexpr (!Traits::kAllQInRegisters) {
       tma_store_fence();
-      asm volatile("bar.sync %0, 128;" ::"r"(3 + seat.group) : "memory");
+      NamedBarriers<3, 128>::wait(seat.group);
     }
   }
 

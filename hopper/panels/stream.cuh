@@ -2,7 +2,8 @@
 // ring of panels: 64 tokens of 64 channels, each freed as soon as it has been multiplied.
 //
 // A result of 512 channels is half of the registers. So one warpgroup, the front, multiplies the scores and turns them
-// into factors, and two more, the back, each multiply those into half of the result. The front waits for every panel.
+// into factors, and two more, the back, each multiply those into half of the result. The front hands a block on only
+// once all its panels have landed.
 #pragma once
 
 #include "csrc/cutlass_kernels/fragment.cuh"
@@ -78,19 +79,10 @@ CUTE_DEVICE void issue_panel_dots(Accumulator<64>& dots, Rows rows, uint64_t col
 }
 
 // Where the warpgroups meet. Named barriers answer sooner than those in shared memory, which wgmma keeps busy.
-template <int Id, int Warpgroups>
-struct Meeting {
-  static CUTE_DEVICE void arrive(int nth = 0) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(Id + nth), "n"(128 * Warpgroups) : "memory");
-  }
-  static CUTE_DEVICE void wait(int nth = 0) {
-    asm volatile("bar.sync %0, %1;" ::"r"(Id + nth), "n"(128 * Warpgroups) : "memory");
-  }
-};
-using QueriesHeld = Meeting<1, 1>;
-using FactorsFree = Meeting<2, 3>;
-using FactorsReady = Meeting<3, 2>;  // one for each half of the back
-using KeysWidened = Meeting<5, 3>;   // one for even blocks, and one for odd
+using QueriesHeld = NamedBarriers<1, 128>;
+using FactorsFree = NamedBarriers<2, 384>;
+using FactorsReady = NamedBarriers<3, 256>;  // one for each half of the back
+using KeysWidened = NamedBarriers<5, 384>;   // one for even blocks, and one for odd
 
 // If `Fences`, a panel may come straight from cp.async, which does not write through the proxy that wgmma reads.
 template <class Memory, bool Fences = false>
