@@ -11,11 +11,15 @@ from paged import Batch
 from support import BF16, FP8, make_inputs, make_ragged
 
 
+def with_v_in_k(batch):
+    channels = batch.v.shape[-1]
+    batch.v_cache, batch.v = batch.k_cache[..., :channels], batch.k[..., :channels]
+    return batch
+
+
 def latent_batch(device, queries, keys, heads=16, **options):
     """V is the first 512 of K's 576 channels."""
-    batch = Batch(device, queries, keys, heads=(heads, 1), dims=(576, 512), **{"page_size": 64} | options)
-    batch.v_cache, batch.v = batch.k_cache[..., :512], batch.k[..., :512]
-    return batch
+    return with_v_in_k(Batch(device, queries, keys, heads=(heads, 1), dims=(576, 512), **{"page_size": 64} | options))
 
 
 def scaled_batch(device, queries, keys, **options):

@@ -9,7 +9,7 @@ import fa3
 from fa3._attention.call import Call
 from fa3._attention.run import attend
 from fa3._base.scaled_rows import pack_rows, unpack_rows
-from large_heads import latent_batch, random_lists, scaled_batch
+from large_heads import latent_batch, random_lists, scaled_batch, with_v_in_k
 from paged import Batch
 from support import BF16, E5M2, FP8, FP16, TOLERANCE, OperatorCalls, compare, error, make_inputs, opcheck, reference
 
@@ -88,9 +88,7 @@ def test_decoding_at_any_large_head_dim(device, storage, dims, queries):
 @pytest.mark.parametrize("dims", [(512, 512), (320, 256), (400, 336), (576, 16)], ids=str)
 @pytest.mark.parametrize("queries", [1, 20])
 def test_v_in_k_at_any_large_head_dim(device, storage, dims, queries):
-    batch = Batch(device, queries, KEYS, heads=(8, 2), storage=storage, dims=dims)
-    batch.v_cache, batch.v = batch.k_cache[..., : dims[1]], batch.k[..., : dims[1]]
-    batch.check(causal=True)
+    with_v_in_k(Batch(device, queries, KEYS, heads=(8, 2), storage=storage, dims=dims)).check(causal=True)
 
 
 @pytest.mark.gpu
@@ -102,7 +100,7 @@ def test_workers_run_on_across_tiles(storage, heads, dims, is_latent):
     """Each has several, with odd and even counts of blocks, and barriers that keep their phases."""
     batch = Batch("cuda", 1, torch.randint(330, (400,)).tolist(), heads=(heads, 1), storage=storage, dims=dims)
     if is_latent:
-        batch.v_cache, batch.v = batch.k_cache[..., : dims[1]], batch.k[..., : dims[1]]
+        batch = with_v_in_k(batch)
     out, _ = batch.check()
     assert all(torch.equal(batch.run()[0], out) for _ in range(10))
 
