@@ -8,13 +8,16 @@ import torch
 
 from benchmarks.field import measure as measuring
 from benchmarks.field.__main__ import main, render
-from benchmarks.field.cases import GROUPS, Case, random_training
+from benchmarks.field.cases import GROUPS, Case
 from benchmarks.field.contenders import CONTENDERS, step
 from benchmarks.field.data import Data, Exact
 from benchmarks.field.measure import Timing, is_wrong, measure
+from benchmarks.field.random_cases import random_large, random_training
+from benchmarks.serving_cases import ROTATED_BYTES
 
 SMALL = Case("small", (70, 70), (70, 70), heads=4, kv_heads=2, dim=64, value_dim=64)
-EVERY_CASE = [case for cases in GROUPS.values() for case in cases] + random_training(4, seed=1)
+EVERY_CASE = [case for cases in GROUPS.values() for case in cases]
+EVERY_CASE += random_training(4, seed=1) + random_large(10, seed=1)
 
 
 def shrunk(case):
@@ -122,6 +125,15 @@ def test_random_shapes_repeat_with_their_seed():
     assert cases == random_training(30, seed=5) != random_training(30, seed=6)
     assert {7, 8, 12} <= {case.heads // case.kv_heads for case in cases}
     assert any(case.queries != case.keys for case in cases)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_large_shapes_repeat_and_their_copies_fit_a_gpu(seed):
+    cases = random_large(30, seed)
+    assert cases == random_large(30, seed) != random_large(30, seed + 1)
+    assert all(case.dim > 256 and min(case.keys) >= max(case.queries) for case in cases)
+    assert any(case.latent and not case.even for case in cases)
+    assert all(ROTATED_BYTES / 64 <= case.kv_bytes < 2**30 for case in cases if case.page_size)
 
 
 def test_a_title_that_matches_nothing_is_refused(capsys):

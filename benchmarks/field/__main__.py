@@ -9,9 +9,10 @@ import torch
 
 from ..measure import has_hopper, show_progress
 from ..report import table, times
-from .cases import GROUPS, Case, random_training
+from .cases import GROUPS, Case
 from .contenders import CONTENDERS, PEERS
 from .measure import Timing, measure
+from .random_cases import RANDOM_GROUPS
 
 
 def speedup(found: Mapping[str, Timing]) -> float | None:
@@ -38,12 +39,12 @@ def render(group: str, results: Mapping[Case, Mapping[str, Timing]]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.field", description=__doc__)
-    parser.add_argument("--group", nargs="+", choices=[*GROUPS, "random"], default=list(GROUPS))
+    parser.add_argument("--group", nargs="+", choices=[*GROUPS, *RANDOM_GROUPS], default=list(GROUPS))
     parser.add_argument("--match", default="", help="only the rows with this text in their title")
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
-    parser.add_argument("--seed", type=int, default=0, help="of the random group's 30 training shapes")
+    parser.add_argument("--seed", type=int, default=0, help="of the 30 shapes in each random group")
     options = parser.parse_args(arguments)
-    groups = GROUPS | {"random": random_training(30, options.seed)}
+    groups = GROUPS | {name: draw(30, options.seed) for name, draw in RANDOM_GROUPS.items()}
     chosen = {
         group: cases
         for group in options.group

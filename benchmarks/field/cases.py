@@ -1,6 +1,5 @@
-"""The shapes of real models, and seeded random ones around them."""
+"""The shapes of real models."""
 
-import random
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -162,18 +161,3 @@ GROUPS = {
         mla("MLA, top-k 2048", 128, 2, 4096, 128, storage=FP8, top_k=2048, causal=False),
     ],
 }
-
-
-def random_training(count: int, seed: int) -> list[Case]:
-    """Shapes that no rule was tuned on: odd lengths and groups, small batches, and cross attention."""
-    draw, cases = random.Random(seed), []
-    for index in range(count):
-        queries, keys = (round(2 ** draw.uniform(8, 13.5)) for _ in range(2))
-        group = draw.choice((1, 2, 4, 7, 8, 12))
-        kv_heads = draw.choice([heads for heads in (1, 2, 4, 8, 16, 32) if 4 <= heads * group <= 64])
-        dim, value_dim = draw.choice(((64, 64), (80, 80), (96, 96), (128, 128), (128, 128), (192, 128), (256, 256)))
-        batch, mask = draw.randint(1, 4), draw.choice(("causal", "causal", "full", "cross"))
-        lengths = (queries,) * batch, (keys if mask == "cross" else queries,) * batch
-        heads = kv_heads * group, kv_heads, dim, value_dim
-        cases.append(Case(f"random {index + 1}", *lengths, *heads, causal=mask == "causal", train=True))
-    return cases
