@@ -77,13 +77,14 @@ struct NamedBarriers {
 
 // Two warpgroups alternate through the code between take() and pass(). Group 0 goes first.
 struct Turns {
+  using Barriers = NamedBarriers<1, 256>;
   int group;
 
   CUTE_DEVICE void start() const {
     if (group == 1) pass();
   }
-  CUTE_DEVICE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group)); }
-  CUTE_DEVICE void pass() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group)); }
+  CUTE_DEVICE void take() const { Barriers::wait(group); }
+  CUTE_DEVICE void pass() const { Barriers::arrive(1 - group); }
 };
 
 }  // namespace fa3

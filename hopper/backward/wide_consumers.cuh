@@ -162,7 +162,7 @@ class ValueConsumer : public WideConsumer<Traits, Params, false> {
         this->issue_sums(dout, this->weights());
         this->finish_sums(done);
       }
-      asm volatile("bar.sync 1, 128;");  // all four warps were reading the weights, which will now be overwritten
+      NamedBarriers<1, 128>::wait();  // all four warps were reading the weights, which will now be overwritten
       if (!Traits::kDqTrails || this->last) make_dq();
       if (this->last) end_tile();
     }
