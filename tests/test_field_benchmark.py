@@ -1,14 +1,17 @@
 """The benchmark of real models: its rows, its check, and how it ranks contenders."""
 
 import math
+import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+import fa3
 from benchmarks.field import measure as measuring
 from benchmarks.field.__main__ import main, render
-from benchmarks.field.cases import GROUPS, Case
+from benchmarks.field.cases import GROUPS, Case, mla
 from benchmarks.field.contenders import CONTENDERS, step
 from benchmarks.field.data import Data, Exact
 from benchmarks.field.measure import Timing, is_wrong, measure
@@ -87,6 +90,24 @@ def test_flex_gets_the_same_mask(pattern, monkeypatch):
     data = Data(replace(case, **pattern), "cpu")
     ours, theirs = (step(next(CONTENDERS[name](data)), data) for name in ("fa3", "flex"))
     assert max(map(Exact(data).error, (ours, theirs))) < 0.01 and Exact(Data(case, "cpu")).error(ours) > 0.3
+
+
+UNEVEN_MLA = replace(mla("uneven", 2, 3, 150, 4), keys=(150, 40))
+
+
+@pytest.mark.parametrize("case", [UNEVEN_MLA, replace(UNEVEN_MLA, keys=(70, 70))], ids=["uneven", "even"])
+def test_upstream_gets_mla_with_and_without_pages(case, monkeypatch):
+    monkeypatch.setattr("benchmarks.field.contenders.upstream_interface", lambda: fa3.compat)
+    data = Data(case, "cpu")
+    errors = [Exact(data).error(step(attend, data)) for attend in CONTENDERS["upstream"](data)]
+    assert len(errors) == 3 and max(errors) < 0.005
+
+
+def test_flashinfer_gets_only_the_pages_in_use(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer.mla", module := mock.Mock())
+    next(CONTENDERS["flashinfer"](data := Data(UNEVEN_MLA, "cpu")))
+    _, offsets, pages, *_ = module.BatchMLAPagedAttentionWrapper().plan.call_args.args
+    assert offsets.tolist() == [0, 3, 4] and pages.tolist() == data.table.flatten()[:4].tolist()
 
 
 def test_a_peer_counts_with_its_fastest_right_form(monkeypatch, capsys):

@@ -39,6 +39,10 @@ class Case:
         return len(set(self.queries)) == len(set(self.keys)) == 1
 
     @property
+    def is_dense(self) -> bool:
+        return self.even and not self.ragged
+
+    @property
     def kv_bytes(self) -> int:
         return sum(self.keys) * self.kv_heads * (self.dim + self.value_dim * (not self.latent)) * self.storage.itemsize
 

@@ -27,7 +27,7 @@ def _flash_style(data: Data, dense: Any, ragged: Any, unbounded: int | None = -1
     options |= {"causal": case.causal, "window_size": window, "deterministic": case.deterministic}
     if case.dropout:  # a library that has none refuses the name
         options["dropout_p"] = case.dropout
-    if not case.ragged:
+    if case.is_dense:
         return lambda *inputs: dense(*map(data.batched, inputs), **options)
     options |= {"cu_seqlens_q": data.q_offsets, "cu_seqlens_k": data.k_offsets}
     return partial(ragged, max_seqlen_q=max(case.queries), max_seqlen_k=max(case.keys), **options)
@@ -63,11 +63,17 @@ def _fa4(data: Data) -> Iterator[Attend]:
         yield partial(lambda attend, *inputs: attend(*inputs)[0], attend)
 
 
-def _with_qv(upstream: Any, data: Data, q: Tensor, *_: Tensor) -> Tensor:
-    latent, rotary = data.batched(q).tensor_split([data.case.value_dim], -1)
-    caches = data.k_cache[..., data.case.value_dim :], data.v_cache
-    options = {"qv": latent, "cache_seqlens": data.lengths, "page_table": data.table, "causal": data.case.causal}
-    return upstream.flash_attn_with_kvcache(rotary, *caches, **options)
+def _with_qv(upstream: Any, data: Data) -> Iterator[Attend]:
+    """MLA, over the pages and over contiguous keys."""
+    case, rotary = data.case, slice(data.case.value_dim, None)
+    q, qv, k = data.q[..., rotary], data.q[..., : case.value_dim], data.k[..., rotary]
+    options = {"qv": data.batched(qv), "cache_seqlens": data.lengths, "page_table": data.table, "causal": case.causal}
+    caches = data.k_cache[..., rotary], data.v_cache
+    yield lambda *_: upstream.flash_attn_with_kvcache(data.batched(q), *caches, **options)
+    for splits in (1, 0):
+        functions = upstream.flash_attn_func, upstream.flash_attn_varlen_func
+        attend = _flash_style(data, *functions, qv=data.batched(qv) if case.is_dense else qv, num_splits=splits)
+        yield partial(lambda attend, *_: attend(q, k, data.v), attend)
 
 
 def _upstream(data: Data) -> Iterator[Attend]:
@@ -75,7 +81,7 @@ def _upstream(data: Data) -> Iterator[Attend]:
     if data.pattern or data.case.learned_bias or (data.case.train and upstream.__name__ == "fa3_fwd_interface"):
         return
     if data.case.latent:
-        yield from () if data.case.storage == FP8 else (partial(_with_qv, upstream, data),)
+        yield from () if data.case.storage == FP8 else _with_qv(upstream, data)
         return
     # These read contiguous keys even where the case has pages, as a build may leave pages out.
     forms = [
@@ -97,13 +103,15 @@ def _flashinfer(data: Data) -> Iterator[Attend]:
     if not case.latent or case.top_k:
         return
     wrapper = importlib.import_module("flashinfer.mla").BatchMLAPagedAttentionWrapper
-    offsets = data.table.shape[1] * torch.arange(len(case.keys) + 1, dtype=torch.int32, device=data.q.device)
+    counts = (data.lengths + case.page_size - 1) // case.page_size
+    pages = data.table[torch.arange(data.table.shape[1], device=counts.device) < counts[:, None]]
+    offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
     dims = case.value_dim, case.dim - case.value_dim
     q, cache = [part.contiguous() for part in data.q.split(dims, 2)], data.k_cache[:, :, 0].split(dims, 2)
     scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if case.storage == FP8 else {}
     for backend in ("fa3", "fa2"):
         planned = wrapper(data.q.new_empty(2**28, dtype=torch.uint8), backend=backend)
-        lengths = data.q_offsets, offsets, data.table.flatten(), data.lengths
+        lengths = data.q_offsets, offsets, pages, data.lengths
         planned.plan(*lengths, case.heads, *dims, case.page_size, case.causal, case.dim**-0.5, case.dtype, case.storage)
         yield partial(lambda planned, *_: planned.run(*q, *cache, **scales), planned)
 
