@@ -18,11 +18,11 @@ CUTE_DEVICE float& maximum_beside(Params const& params, float const& lse) {
   return static_cast<float*>(params.row_maxima)[&lse - static_cast<float const*>(params.lse)];
 }
 
-// Block `index` of `blocks` does its share of a ragged batch.
+// So many neighbouring threads of block `index` of `blocks` do its share of a ragged batch.
 template <int Threads, bool MayHaveMaxima = false, class Params>
 CUTE_DEVICE void clear_unused_tokens(Params const& params, int index, int blocks) {
   for_unused_tokens(params.q_lengths, index, blocks, [&](int token) {
-    for (uint32_t at = threadIdx.x; at < params.heads * params.out_units; at += Threads) {
+    for (uint32_t at = threadIdx.x % Threads; at < params.heads * params.out_units; at += Threads) {
       int const head = at / params.out_units, unit = at % params.out_units;
       reinterpret_cast<uint4*>(row_address(params.out_rows, 0, token, head))[unit] = {};
       if (params.lse != nullptr && unit == 0) stored_lse(params, true, 0, 0, {token, head}) = minus_infinity();

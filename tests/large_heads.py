@@ -61,7 +61,9 @@ if __name__ == "__main__":
         batch.table = wild[torch.randint(6, batch.table.shape)].cuda()
         batch.lengths = torch.tensor([2**31 - 1, 1505, -5, 700]).int().cuda()
         batch.offsets = torch.tensor([-7, 1, 2**31 - 1, 3, 900]).int().cuda()
-        batch.run(causal=True)
+        batch.run(causal=True), batch.run(causal=True, max_seqlen_q=3)  # from a queue, and in stretches
+    latent_batch("cuda", 3, [2900, 0, 70], heads=70).run(causal=True)
+    latent_batch("cuda", 1, [40] * 499 + [700], page_size=3).run()  # two workers in a block
     k = torch.ones(4, 3, 1, 576, dtype=BF16).cuda()
     fa3.append_kv(k, k[..., :512], batch.k_cache, batch.v_cache, batch.table, batch.lengths)
     run_backward([x.cuda() for x in make_inputs("cpu", queries=130, keys=77, dim=512)], {"precise_gradients": True})

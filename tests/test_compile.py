@@ -18,7 +18,7 @@ from fa3._attention.kernels.panels_backward import PanelPass, panel_backward_pro
 from fa3._attention.kernels.quantize import quantize_programs
 from fa3._attention.kernels.seen_keys import seen_keys_program
 from fa3._attention.kernels.short import choose_short_variant
-from fa3._attention.kernels.split import combine_program
+from fa3._attention.kernels.split import MergeSize, combine_program
 from fa3._attention.kernels.tile_queue import queue_program
 from fa3._attention.kernels.tiles import HEAD_DIMS
 from fa3._attention.kernels.unpage import unpage_program
@@ -128,7 +128,8 @@ PROGRAMS = [
     *(transpose_program(dim) for dim in HEAD_DIMS),
     transpose_program(72, ragged=True),
     *(queue_program(ragged=True, paged=True, invariant=invariant) for invariant in (False, True)),
-    *(combine_program(BF16, *kind) for kind in ((True, False), (False, False), (False, True))),
+    *(combine_program(BF16, size, False) for size in MergeSize),
+    combine_program(BF16, MergeSize.LARGE, True),
     *(choose_decode_variant(*mode).program for mode in DECODE_MODES),
     choose_variant(BF16, 128, 128, replace(PAGED, gathered=True)).program,
     choose_variant(FP8, 128, 128, Features(transposes_v=True)).program,

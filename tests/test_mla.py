@@ -95,10 +95,10 @@ def test_v_in_k_at_any_large_head_dim(device, storage, dims, queries):
 @pytest.mark.parametrize("storage", [BF16, FP8])
 @pytest.mark.parametrize("heads", [16, 32, 70])
 @pytest.mark.parametrize("dims", [(576, 512), (320, 256)], ids=str)
-@pytest.mark.parametrize("is_latent", [False, True])
-def test_workers_run_on_across_tiles(storage, heads, dims, is_latent):
+@pytest.mark.parametrize(("is_latent", "requests"), [(False, 400), (True, 400), (True, 500)])
+def test_workers_run_on_across_tiles(storage, heads, dims, is_latent, requests):
     """Each has several, with odd and even counts of blocks, and barriers that keep their phases."""
-    batch = Batch("cuda", 1, torch.randint(330, (400,)).tolist(), heads=(heads, 1), storage=storage, dims=dims)
+    batch = Batch("cuda", 1, torch.randint(330, (requests,)).tolist(), heads=(heads, 1), storage=storage, dims=dims)
     if is_latent:
         batch = with_v_in_k(batch)
     out, _ = batch.check()

@@ -27,7 +27,7 @@ CUTE_DEVICE void decode(Params const& params) {
   wait_for_previous_kernel();
   if constexpr (Traits::kPaged) prefetch_small_table<Traits::kThreads>(params);
 
-  if (params.workspace.slots > 0 && Traits::thread_in_worker() == 0) schedule.clear_slots();
+  if (params.workspace.slots > 0 && Traits::thread_in_worker() == 0) schedule.slots().clear(params);
   schedule.for_each_tile([&](WorkTile& tile, auto find_split) {
     WorkTile own = tile;
     DecodeWarp<Traits, Params> share(params, tile, own, shared, warp);

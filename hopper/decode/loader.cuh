@@ -19,17 +19,22 @@ struct DecodeLoader {
 
   // The page of this lane's key; in a tensor, its batch. Keys that no query sees are kAbsent, and load as zeros.
   CUTE_DEVICE int look_up(int block) const {
-    int const key = own_key(block);
-    bool seen = block < tile.blocks && mask_of<Traits>(tile, params).key_begin(0) <= key && key < tile.sequence.keys;
-    if constexpr (Traits::kMasked) {
-      UserMask<Traits, 64, Params> const user{params};
-      RowPlace const first{place_in<Traits>(tile, params, 0).token, tile.head};
-      RowPlace const last{place_in<Traits>(tile, params, Traits::kRows - 1).token,
-                          int(tile.head + params.packing.heads - 1)};
-      seen = seen && user.summary(tile.batch, first, last, key) & kSomeVisible;
-    }
-    return !seen ? kAbsent : Traits::kPaged ? *page_entry(params.pages, tile.batch, key) : tile.batch;
+    return !is_seen(block)  ? kAbsent
+           : Traits::kPaged ? *page_entry(params.pages, tile.batch, own_key(block))
+                            : tile.batch;
   }
+
+  // The same, but it lands in `pages` with the copies that are committed next.
+  CUTE_DEVICE void look_up_async(int block, int (&pages)[Traits::kKeys]) const {
+    int& page = pages[own_row()];
+    if (is_seen(block)) {
+      copy_word_async(cast_smem_ptr_to_uint(&page), page_entry(params.pages, tile.batch, own_key(block)), true);
+    } else {
+      page = kAbsent;
+    }
+  }
+
+  CUTE_DEVICE int own_row() const { return member * kOwnKeys + rows.own_row(); }
 
   template <class Keys, class Values>
   struct BlockCopies {
@@ -62,7 +67,20 @@ struct DecodeLoader {
   }
 
  private:
-  CUTE_DEVICE int own_key(int block) const { return key_of<Traits>(tile, block) + member * kOwnKeys + rows.own_row(); }
+  CUTE_DEVICE int own_key(int block) const { return key_of<Traits>(tile, block) + own_row(); }
+
+  CUTE_DEVICE bool is_seen(int block) const {
+    int const key = own_key(block);
+    bool seen = block < tile.blocks && mask_of<Traits>(tile, params).key_begin(0) <= key && key < tile.sequence.keys;
+    if constexpr (Traits::kMasked) {
+      UserMask<Traits, 64, Params> const user{params};
+      RowPlace const first{place_in<Traits>(tile, params, 0).token, tile.head};
+      RowPlace const last{place_in<Traits>(tile, params, Traits::kRows - 1).token,
+                          int(tile.head + params.packing.heads - 1)};
+      seen = seen && user.summary(tile.batch, first, last, key) & kSomeVisible;
+    }
+    return seen;
+  }
 
   CUTE_DEVICE auto key_copies(int block, int page, typename Traits::KTile& k) const {
     return copies<Traits::kKeyUnits>(params.k_rows, params.k_units, page, own_key(block), k);

@@ -27,39 +27,51 @@ class DecodeWarp {
     constexpr int stages = Traits::kStages, stride = Traits::kCrews;
     DecodeLoader<Traits, Params> const loader{params, tile, member};
     auto& blocks = memory.blocks;
+    constexpr bool sliced = Traits::kSlices > 1;
+    auto look_ahead = [&](int block, int stage) {
+      if constexpr (Traits::kCopiesPages) loader.look_up_async(block + (stages - 1) * stride, blocks.pages[stage]);
+    };
     int pages[stages];
     CUTE_UNROLL
-    for (int i = 0; i < stages; ++i) pages[i] = loader.look_up(crew + i * stride);
+    for (int i = 0; i < stages - Traits::kCopiesPages; ++i) pages[i] = loader.look_up(crew + i * stride);
+    auto fill = [&](int i) {
+      look_ahead(crew + i * stride, i);
+      loader.load_block(crew + i * stride, pages[i], blocks.k[i], blocks.v[i]);
+    };
     // Small loads go first, or they would wait behind the large ones. Only a large Q takes so long to ask for that a
     // block had better be on its way, if the ring has another to follow.
-    constexpr int early = Traits::kSlices > 1 && stages > 2;
-    if (early) loader.load_block(crew, pages[0], blocks.k[0], blocks.v[0]);
+    constexpr int early = sliced && stages > 2;
+    if (early) fill(0);
     queries.load(params, own);
     describe_scales<Traits>(own, params);
     CUTE_UNROLL
-    for (int i = early; i < stages - 1; ++i) loader.load_block(crew + i * stride, pages[i], blocks.k[i], blocks.v[i]);
+    for (int i = early; i < stages - 1; ++i) fill(i);
     meanwhile();
     queries.convert();
     attention.start();
 
-    int page = pages[stages - 1], stage = 0, free_stage = stages - 1;
+    int page = Traits::kCopiesPages ? 0 : pages[stages - 1], stage = 0, free_stage = stages - 1;
     CUTE_NO_UNROLL
     for (int block = crew; block < tile.blocks; block += stride) {
       int const next = block + (stages - 1) * stride;
-      auto look_up = [&] { page = loader.look_up(block + stages * stride); };
-      if constexpr (Traits::kSlices > 1) {
+      if constexpr (sliced) {
         attend_in_slices(key_of<Traits>(tile, block), stage, [&] {
+          if constexpr (Traits::kCopiesPages) page = blocks.pages[stage][loader.own_row()];
+          look_ahead(next, free_stage);
           auto copies = loader.prepare(next, page, blocks.k[free_stage], blocks.v[free_stage]);
-          return look_up(), copies;
+          if constexpr (!Traits::kCopiesPages) page = loader.look_up(next + stride);
+          return copies;
         });
       } else {
-        attend(key_of<Traits>(tile, block), stage,
-               [&] { loader.load_block(next, page, blocks.k[free_stage], blocks.v[free_stage]), look_up(); });
+        attend(key_of<Traits>(tile, block), stage, [&] {
+          loader.load_block(next, page, blocks.k[free_stage], blocks.v[free_stage]);
+          page = loader.look_up(next + stride);
+        });
       }
       free_stage = stage;
       stage = stage + 1 == stages ? 0 : stage + 1;
     }
-    if (Traits::kSlices > 1) wait_for_copies<0>();  // of zeros, past the last block
+    if (sliced) wait_for_copies<0>();  // of zeros, past the last block
     if (Traits::kCrewWarps > 1) Traits::sync_crew();
   }
 

@@ -1,14 +1,12 @@
-// Lays all requests' blocks of keys end to end, and gives each team of workers an equal stretch.
-//
-// Every worker derives that from the lengths, so nothing is planned ahead and there is no counter. A team's members
-// take neighbouring KV heads of the same keys, which lie together in memory. With clusters, a team is one worker, and a
-// cluster's stretches make up one tile.
+// The decode kernel's stretches. A team's members take neighbouring KV heads of the same keys, which lie together in
+// memory. With clusters, a team is one worker, and a cluster's stretches make up one tile.
 //
 // For batch invariance a tile has fixed parts, which follow from its own length alone. A team takes those that start in
 // its stretch. Each has a slot, and all are merged in one way, whether by their one worker or by the kernel after.
 #pragma once
 
 #include "hopper/decode/traits.cuh"
+#include "hopper/schedule/stretch.cuh"
 #include "hopper/split/combine.cuh"
 
 namespace fa3 {
@@ -17,7 +15,7 @@ template <class Traits, class Params>
 class DecodeSchedule {
  public:
   CUTE_DEVICE DecodeSchedule(Params const& params, uint32_t worker)
-      : params(params), team(worker >> params.team_bits), member(worker - (team << params.team_bits)) {}
+      : params(params), stretch{worker >> params.team_bits}, member(worker - (stretch.team << params.team_bits)) {}
 
   // Calls visit(WorkTile, finish) for each of this worker's tiles. The tile lacks its split until finish() is called,
   // which can wait until its first loads are on their way. The whole warp takes part.
@@ -29,33 +27,22 @@ class DecodeSchedule {
     uint64_t own = lane < requests ? tally(request(lane)) : 0, total = own;
 #pragma unroll 4
     for (int batch = 32 + lane; batch < requests; batch += 32) total += tally(request(batch));
-    uint64_t through = sum_through_lane(own);
     total = sum_over_lanes(total);
     uint32_t const busy = Traits::kRagged && Traits::kPaged ? busy_teams(total, sum_over_lanes(prefill)) : teams();
-    quota = ::max((total + busy - 1) / busy, uint64_t(Traits::kCrews));
-
-    // Finds the first request that ends past the start of this team's stretch.
-    int batch = 0;
-    while (!any_lane(through > begin())) {
-      if ((batch += 32) >= requests) return;
-      own = batch + lane < requests ? request(batch + lane).cost() : 0;
-      through = __shfl_sync(kAllLanes, through, 31) + sum_through_lane(own);
-    }
-    int const found = __popc(__ballot_sync(kAllLanes, through <= begin()));
-    uint64_t start = __shfl_sync(kAllLanes, through - own, found);
-    for (batch += found; batch < requests && start < begin() + quota; ++batch) {
-      start = visit_request(batch, start, visit);
-    }
+    stretch.quota = ::max((total + busy - 1) / busy, uint64_t(Traits::kCrews));
+    stretch.for_each_tile(
+        requests, own, [&](int batch) { return request(batch); },
+        [&](int batch, Request const& whole, uint32_t index, uint64_t at) {
+          WorkTile tile = place(batch, whole.sequence, index);
+          if constexpr (Traits::kInvariant) {
+            visit_fixed_parts(tile, whole.range, at, visit);
+          } else {
+            visit_own_part(tile, whole.range, at, visit);
+          }
+        });
   }
 
-  // A worker has two slots: for a tile that it continues, and for one that it starts.
-  CUTE_DEVICE int continuing_slot(int of_team) const { return member * teams() + of_team; }
-  CUTE_DEVICE int starting_slot(int of_team) const { return workers() + continuing_slot(of_team); }
-
-  CUTE_DEVICE void clear_slots() const {
-    workspace_of(params).record(continuing_slot(team)).split.parts = 0;
-    workspace_of(params).record(starting_slot(team)).split.parts = 0;
-  }
+  CUTE_DEVICE StretchSlots slots() const { return {stretch.team, member * teams(), workers()}; }
 
  private:
   // A tile costs about as much as this many more blocks. Large heads have far more of Q to load and of the output to
@@ -80,7 +67,6 @@ class DecodeSchedule {
   static CUTE_DEVICE uint32_t workers() { return gridDim.x * Traits::kWorkers; }
   CUTE_DEVICE uint32_t teams() const { return workers() >> params.team_bits; }
   CUTE_DEVICE uint32_t member_heads() const { return params.streams >> params.team_bits; }
-  CUTE_DEVICE uint64_t begin() const { return team * quota; }
 
   // Some of the multiprocessors can keep memory busy. The others are left to a prefill that runs at the same time.
   CUTE_DEVICE uint32_t busy_teams(float decode, float prefill) const {
@@ -108,27 +94,15 @@ class DecodeSchedule {
             uint64_t(prefill_tiles) * range.blocks / sizeof(typename Traits::KvStorage)};
   }
 
-  // Returns where the next request starts.
-  template <class Visit>
-  CUTE_DEVICE uint64_t visit_request(int batch, uint64_t start, Visit visit) const {
-    Request const whole = request(batch);
-    uint32_t const first = whole.tiles > 1 && start < begin() ? (begin() - start) / whole.tile_cost : 0;
-    uint64_t at = start + uint64_t(first) * whole.tile_cost;
-    for (uint32_t index = first; index < whole.tiles && at < begin() + quota; ++index, at += whole.tile_cost) {
-      WorkTile tile;
-      tile.batch = batch;
-      tile.sequence = whole.sequence;
-      uint32_t const row_tile = index < member_heads() ? 0 : index / member_heads();
-      tile.kv_head = (index - row_tile * member_heads() << params.team_bits) + member;
-      tile.head = tile.kv_head * params.packing.heads;
-      tile.row = row_tile * Traits::kRows;
-      if constexpr (Traits::kInvariant) {
-        visit_fixed_parts(tile, whole.range, at, visit);
-      } else {
-        visit_own_part(tile, whole.range, at, visit);
-      }
-    }
-    return at;
+  CUTE_DEVICE WorkTile place(int batch, Sequence sequence, uint32_t index) const {
+    WorkTile tile;
+    tile.batch = batch;
+    tile.sequence = sequence;
+    uint32_t const row_tile = index < member_heads() ? 0 : index / member_heads();
+    tile.kv_head = (index - row_tile * member_heads() << params.team_bits) + member;
+    tile.head = tile.kv_head * params.packing.heads;
+    tile.row = row_tile * Traits::kRows;
+    return tile;
   }
 
   // This team's blocks of the tile that starts `at`. Where parts are limited, or in a cluster, there may be none while
@@ -136,8 +110,7 @@ class DecodeSchedule {
   template <class Visit>
   CUTE_DEVICE void visit_own_part(WorkTile& tile, BlockRange range, uint64_t at, Visit visit) const {
     uint32_t const blocks = range.blocks;
-    uint32_t first = ::max(begin(), at) - at, end = ::min(begin() + quota - at, uint64_t(blocks)),
-             last_cut = blocks - 1;
+    uint32_t first = stretch.first_block(at), end = stretch.end_block(at, blocks), last_cut = blocks - 1;
     if (blocks > params.most_parts) {
       uint32_t const grain = ceil_div(blocks, params.most_parts);
       first = round_up(first, grain), end = ::min(round_up(end, grain), blocks), last_cut = last_cut / grain * grain;
@@ -146,7 +119,7 @@ class DecodeSchedule {
     first = ::min(first, end);
     tile.first_key = range.first_key + first * Traits::kKeys;
     tile.blocks = end - first;
-    visit(tile, [&] { tile.split = between(at / quota, (at + last_cut) / quota); });
+    visit(tile, [&] { tile.split = slots().between(at / stretch.quota, (at + last_cut) / stretch.quota); });
   }
 
   // A team has one set of slots for the tiles that it finishes, and one for its last, which other teams write at once.
@@ -154,36 +127,32 @@ class DecodeSchedule {
   CUTE_DEVICE void visit_fixed_parts(WorkTile& tile, BlockRange range, uint64_t at, Visit visit) const {
     uint32_t const blocks = part_blocks(range), cost = blocks + kTileCost,
                    parts = ceil_div(uint32_t(range.blocks), blocks);
-    uint32_t const first_team = at / quota, last_team = (at + (parts - 1) * cost) / quota;
-    if (team > last_team) return;
+    uint32_t const first_team = at / stretch.quota, last_team = (at + (parts - 1) * cost) / stretch.quota;
+    if (stretch.team > last_team) return;
     int const first_slot =
-        (first_team == last_team ? continuing_slot(team) : starting_slot(first_team)) * params.most_parts;
-    uint32_t part = ceil_div(uint32_t(::max(begin(), at) - at), cost);
-    for (; part < parts && at + part * cost < begin() + quota; ++part) {
+        (first_team == last_team ? slots().continuing(last_team) : slots().starting(first_team)) * params.most_parts;
+    uint32_t part = ceil_div(stretch.first_block(at), cost);
+    for (; part < parts && at + part * cost < stretch.end(); ++part) {
       tile.first_key = range.first_key + part * blocks * Traits::kKeys;
       tile.blocks = ::min(blocks, range.blocks - part * blocks);
       tile.split = {int(part), int(parts), first_slot, first_slot};
       visit(tile, [] {});
     }
     if (parts == 1) return;
-    tile.split = between(first_team, last_team);
+    tile.split = slots().between(first_team, last_team);
     PartRecord record = record_of(tile, rows_in<Traits>(tile, params));
     record.fixed_parts = parts, record.first_fixed_slot = first_slot;
     if (first_team == last_team) {
-      merge_share<Traits, Traits::kWorkerThreads>(params, record, Traits::thread_in_worker());
+      merge_share<typename Traits::Output, Traits::kWorkerThreads, (Traits::kValueDim > 256)>(
+          params, record, Traits::thread_in_worker());
     } else if (Traits::thread_in_worker() == 0) {
       workspace_of(params).record(tile.split.slot()) = record;
     }
   }
 
-  CUTE_DEVICE Split between(uint32_t first_team, uint32_t last_team) const {
-    return {int(team - first_team), int(last_team - first_team + 1), starting_slot(first_team),
-            continuing_slot(first_team)};
-  }
-
   Params const& params;
-  uint32_t team, member;
-  uint64_t quota;
+  Stretch<uint64_t> stretch;
+  uint32_t member;
 };
 
 }  // namespace fa3

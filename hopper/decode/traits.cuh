@@ -25,6 +25,10 @@ struct DecodeTraits : ScoreTraits<Config> {
   static constexpr int kKeyUnits = round_up(Config::kHeadDim * int(sizeof(KvStorage)), 64) / 16;
   static constexpr int kValueUnits = round_up(Config::kValueDim * int(sizeof(KvStorage)), 64) / 16;
 
+  // A load from the page table takes as long as all blocks that are on their way. A ring of large 16-bit rows turns too
+  // fast for that, so there a block's copies bring the pages of a later one.
+  static constexpr bool kCopiesPages = Config::kSlices > 1 && Config::kPaged && !kWidens;
+
   // What the pieces that are shared with the forward kernel ask.
   static constexpr bool kFp8 = false, kQuantized = false, kPacked = true, kHasFirstKey = true;
   using KeyMask = Mask<Config, false, true, kKeys>;  // a window covers causal and full attention
@@ -44,6 +48,8 @@ struct DecodeTraits : ScoreTraits<Config> {
   using Blocks = conditional_t<Config::kSharesV, BlocksShared, BlocksApart>;
   struct SlicedBlocks : Blocks {
     float4 partial_scores[kCrewWarps][kKeys / 8][32];
+    int pages[4][kKeys];  // by stage: of the block that loads while that stage is multiplied
+    static_assert(Config::kStages <= 4);
   };
 
   union CrewMemory {

@@ -23,6 +23,20 @@ class Publisher {
     }
   }
 
+  // For a schedule that has the whole warp call publish(describe) for each tile.
+  template <class Schedule>
+  CUTE_DEVICE void follow(Schedule schedule) {
+    schedule.for_each_tile([&](auto describe) {
+      once([&] {
+        FullBarrier& full = shared.work_ring.acquire(at());
+        describe(tile());
+        full.arrive();
+      });
+      ++tiles;
+    });
+    if (elect_one_sync()) publish_end();
+  }
+
  private:
   // A tile is claimed only when the loads are this near the end of the last one, or one worker would hoard several.
   static constexpr int kLeadBlocks = (Traits::kMasked ? 768 : 512) / Traits::kKeys;

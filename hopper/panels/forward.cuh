@@ -6,6 +6,7 @@
 #include "hopper/forward/publisher.cuh"
 #include "hopper/forward/weights.cuh"
 #include "hopper/panels/loader.cuh"
+#include "hopper/panels/schedule.cuh"
 #include "hopper/panels/widener.cuh"
 #include "hopper/split/parts.cuh"
 
@@ -217,11 +218,14 @@ class ForwardBack {
       return float2{back.sums[nth / 8](r, nth % 8 * 2) * factor, back.sums[nth / 8](r, nth % 8 * 2 + 1) * factor};
     };
     if (Traits::kSplit && any_lane(tile.split.parts > 1)) {
-      auto* const to =
-          reinterpret_cast<float2*>(workspace_of(params).sums(tile.split.slot(), row) + first / 4) + lane % 4;
+      float4* const to = workspace_of(params).sums(tile.split.slot(), row) + first / 4 + lane % 2 * 2 + lane % 4 / 2;
       CUTE_UNROLL
-      for (int nth = 0; nth < 8 * kPanels; ++nth) {
-        if (present) to[4 * nth] = pair(nth);
+      for (int nth = 0; nth < 8 * kPanels; nth += 2) {
+        float2 const low = pair(nth), high = pair(nth + 1), given = lane % 2 ? low : high;
+        float2 const theirs{__shfl_xor_sync(kAllLanes, given.x, 1), __shfl_xor_sync(kAllLanes, given.y, 1)};
+        if (present)
+          to[2 * nth] =
+              lane % 2 ? float4{theirs.x, theirs.y, high.x, high.y} : float4{low.x, low.y, theirs.x, theirs.y};
       }
       return;
     }
@@ -264,8 +268,13 @@ CUTE_DEVICE void panel_forward(Params const& params) {
   int const warp = warp_uniform(threadIdx.x / 32);
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
-    warp == 0 ? Publisher<Traits, Params>(params, shared).run()
-              : PanelLoader<Traits, Params>(params, shared, warp - 1).run();
+    if (warp > 0) {
+      PanelLoader<Traits, Params>(params, shared, warp - 1).run();
+    } else if (in_stretches<Traits>(params)) {
+      Publisher<Traits, Params>(params, shared).follow(PanelSchedule<Traits, Params>(params));
+    } else {
+      Publisher<Traits, Params>(params, shared).run();
+    }
     // Later kernels wait only for this one, so it must not end before the decode kernel.
     if (is_beside_decoding && warp == 0) wait_for_previous_kernel();
   } else if (warp < 8) {
@@ -273,6 +282,7 @@ CUTE_DEVICE void panel_forward(Params const& params) {
     ForwardFront<Traits, Params>(params, shared, warp % 4).run();
   } else {
     cutlass::arch::warpgroup_reg_alloc<kBackRegisters>();
+    if (Traits::kRagged && in_stretches<Traits>(params)) clear_unused_tokens<256>(params, blockIdx.x, gridDim.x);
     ForwardBack<Traits, Params>(params, shared, warp / 4 - 2).run();
   }
 }

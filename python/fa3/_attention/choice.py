@@ -47,17 +47,12 @@ def choose(problem: Problem, workers: int) -> Choice:
         return Choice(_choose_decode(problem, MAX_LENGTH, _crew_warps(problem), workers), None)
     is_mixed = problem.sequences.ragged and problem.sequences.paged
     queries = _most_decode_queries(problem, 1) if is_mixed else 0
-    decode = _choose_decode(problem, queries, 1, workers) if queries else None
-    return Choice(decode, (choose_panels if problem.runs_in_panels else choose_forward)(problem, queries, workers))
+    forward = (choose_panels if problem.runs_in_panels else choose_forward)(problem, queries, workers)
+    return Choice(_choose_decode(problem, queries, 1, workers) if forward.decode_queries else None, forward)
 
 
 def decodes_only(problem: Problem) -> bool:
-    return _longest_queries(problem) <= _most_decode_queries(problem, _crew_warps(problem))
-
-
-def _longest_queries(problem: Problem) -> int:
-    queries, bound = problem.inputs.queries, problem.sequences.longest_queries
-    return max(queries if bound is None or problem.sequences.batch_invariant else min(bound, queries), 1)
+    return problem.longest_queries <= _most_decode_queries(problem, _crew_warps(problem))
 
 
 def _crew_warps(problem: Problem) -> int:
@@ -65,7 +60,7 @@ def _crew_warps(problem: Problem) -> int:
     inputs = problem.inputs
     if not problem.sequences.paged or problem.sequences.batch_invariant:
         return 1
-    wanted = ceil_div(_longest_queries(problem) * inputs.group, WARP_ROWS)
+    wanted = ceil_div(problem.longest_queries * inputs.group, WARP_ROWS)
     key_bytes = bytes_of_a_key(inputs.k.dtype, inputs.head_dim, inputs.value_dim)
     return min(wanted, most_crew_warps(key_bytes, inputs.has_large_heads and inputs.k.itemsize == 1))
 
@@ -91,7 +86,7 @@ def _choose_decode(problem: Problem, most_queries: int, crew_warps: int, workers
     invariant, most_parts = problem.sequences.batch_invariant, problem.sequences.most_parts
     kinds = inputs.dtype, inputs.k.dtype, inputs.head_dim, inputs.value_dim
     passed, tiles = decode_limits_passed(problem.longest_row), problem.sequences.count * inputs.kv_heads
-    many = has_many_tiles(tiles / workers, not passed, crew_warps, bytes_of_a_key(*kinds[1:]))
+    many = has_many_tiles(tiles / workers, not passed, crew_warps, bytes_of_a_key(*kinds[1:]), inputs.has_large_heads)
     spread = Spread.FIXED_PARTS if invariant else Spread.MANY_TILES if many else Spread.FEW_TILES
     variant = choose_decode_variant(*kinds, features, spread, crew_warps, inputs.v_in_k, inputs.half_output)
     if invariant:
@@ -143,7 +138,7 @@ def choose_forward(problem: Problem, decode_queries: int, workers: int) -> Forwa
     small_blocks = may_transpose or (not split and has_short_rows(keys, features.causal))
     precision = (problem.weights.rounds_v, problem.weights.fast_softmax)
     dims = inputs.head_dim, inputs.value_dim
-    has_few_rows = _longest_queries(problem) * packing <= GROUP_ROWS and not sequences.batch_invariant
+    has_few_rows = problem.longest_queries * packing <= GROUP_ROWS and not sequences.batch_invariant
     memory = small_blocks, storage, widened and has_few_rows
     variant = choose_variant(
         inputs.dtype, *dims, features, *precision, *memory, inputs.half_output, problem.weights.quantizes

@@ -56,6 +56,12 @@ class Problem(NamedTuple):
         return is_shared and queries >= GROUP_ROWS and keys >= SQUARE
 
     @property
+    def longest_queries(self) -> int:
+        """In a ragged batch this may be wrong, so it only chooses kernels."""
+        queries, bound = self.inputs.queries, self.sequences.longest_queries
+        return max(queries if bound is None or self.sequences.batch_invariant else min(bound, queries), 1)
+
+    @property
     def longest_row(self) -> int:
         """About the most keys that a query sees."""
         bound = self.sequences.longest_keys

@@ -29,6 +29,7 @@ _SHORTEST_PART, _FIXED_PIECES, _MOST_FIXED_PARTS = 256, 256, 64  # keys; parts o
 _LEAST_SHARES = {2: 0.4, 1: 0.5}  # of the multiprocessors, that keep memory busy, by the size of an element
 _RING_BYTES, _DEEP_RING_BYTES = 128 * 1024, 192 * 1024  # of all warps
 _NARROW_KEY_BYTES, _WIDE_KEY_BYTES = 256, 512  # of K and V together
+_MOST_STAGES = 4
 _SLICES = 4  # the warps that share the channels of large heads
 # All that changes when a dense K and V grow.
 KEY_FIELDS = ("k_lengths.tokens", *(f"{x}_rows.{axis}_stride" for x in "kv" for axis in ("batch", "token", "head")))
@@ -47,9 +48,9 @@ class DecodeTiling(NamedTuple):
         return WARP_ROWS * self.crew_warps
 
     @property
-    def exchange_bytes(self) -> int:
-        """Through which a crew's slices add up their scores."""
-        return 4 * self.slices * self.rows * self.block_keys if self.slices > 1 else 0
+    def sliced_bytes(self) -> int:
+        """Through which a crew's slices add up their scores, and where the pages of its next keys land."""
+        return 4 * self.block_keys * (self.slices * self.rows + _MOST_STAGES) if self.slices > 1 else 0
 
 
 class Spread(enum.Enum):
@@ -66,22 +67,28 @@ def _choose_tiling(key_bytes: int, crew_warps: int, spread: Spread) -> DecodeTil
     workers = 4 if spread == Spread.MANY_TILES and not is_wide else 1
     if crew_warps > 1:  # one stage fewer is on its way, as a stage is free only when both warps are done with it
         block_keys = 64 if is_narrow else 32
-        stages = min(_DEEP_RING_BYTES // (4 * block_keys * key_bytes), 4)
+        stages = min(_DEEP_RING_BYTES // (4 * block_keys * key_bytes), _MOST_STAGES)
         return DecodeTiling(block_keys, stages, 4 // workers, crew_warps, workers)
     if spread == Spread.FIXED_PARTS and is_narrow:
         return DecodeTiling(block_keys=32, stages=3, crews=4, workers=2)
     crews = 8 if is_narrow or workers > 1 else 4  # of the block
     block_keys = 16 if is_wide or (workers > 1 and not is_narrow) else 32
-    stages = min(ceil_div(_RING_BYTES, crews * block_keys * key_bytes), 4)
+    stages = min(ceil_div(_RING_BYTES, crews * block_keys * key_bytes), _MOST_STAGES)
     return DecodeTiling(block_keys, stages, crews // workers, workers=workers)
 
 
-def _choose_sliced_tiling(key_bytes: int, itemsize: int, crew_warps: int, shares_v: bool) -> DecodeTiling:
-    """Eight warps, which meet twice for each block. Rows that hold V too leave room for larger blocks."""
-    block_keys = 32 // itemsize * (2 if shares_v else crew_warps)
-    tiling = DecodeTiling(block_keys, 0, 2 // crew_warps, crew_warps, slices=_SLICES)
-    room = SHARED_LIMIT // tiling.crews - tiling.exchange_bytes
-    return tiling._replace(stages=min(room // (tiling.block_keys * key_bytes), 4))
+def _choose_sliced_tiling(
+    key_bytes: int, itemsize: int, crew_warps: int, shares_v: bool, spread: Spread, paged: bool
+) -> DecodeTiling:
+    """A crew meets twice for each block. Rows that hold V too leave room for larger blocks."""
+    block_keys, crews = 32 // itemsize * (2 if shares_v else crew_warps), 2 // crew_warps
+    tiling = DecodeTiling(block_keys, 0, crews, crew_warps, slices=_SLICES)
+    if paged and spread == Spread.MANY_TILES:
+        tiling = tiling._replace(crews=1, workers=crews)
+    elif paged and spread == Spread.FEW_TILES and shares_v and itemsize == 2:  # one keeps up, and has nothing to merge
+        tiling = tiling._replace(crews=1)
+    room = SHARED_LIMIT // (tiling.crews * tiling.workers) // 1024 * 1024 - tiling.sliced_bytes
+    return tiling._replace(stages=min(room // (block_keys * key_bytes), _MOST_STAGES))
 
 
 def most_crew_warps(key_bytes: int, has_large_fp8_heads: bool) -> int:
@@ -89,9 +96,10 @@ def most_crew_warps(key_bytes: int, has_large_fp8_heads: bool) -> int:
     return 2 if key_bytes <= _WIDE_KEY_BYTES or has_large_fp8_heads else 1
 
 
-def has_many_tiles(tiles_each: float, are_short: bool, crew_warps: int, key_bytes: int) -> bool:
+def has_many_tiles(tiles_each: float, are_short: bool, crew_warps: int, key_bytes: int, is_sliced: bool) -> bool:
     """`tiles_each` is for one multiprocessor. More workers cut more of the long tiles, which then need merging."""
-    return tiles_each > (1 if are_short else 3.5 if crew_warps > 1 or key_bytes <= _NARROW_KEY_BYTES else 8)
+    pays_soon = crew_warps > 1 or key_bytes <= _NARROW_KEY_BYTES or is_sliced
+    return tiles_each > (1 if are_short else 3.5 if pays_soon else 8)
 
 
 def bytes_of_a_key(storage: torch.dtype, head_dim: int, value_dim: int) -> int:
@@ -125,7 +133,7 @@ class DecodeVariant:
     def shared_bytes(self) -> int:
         keys = self.tiling.stages * self.tiling.block_keys
         ring = keys * bytes_of_a_key(self.storage, self.head_dim, 0 if self.shares_v else self.value_dim)
-        ring += self.tiling.exchange_bytes
+        ring += self.tiling.sliced_bytes
         results = self.tiling.rows * (4 * self.value_dim + 40)
         return self.tiling.workers * self.tiling.crews * round_up(max(ring, results), 1024)
 
@@ -175,7 +183,7 @@ def choose_decode_variant(
     head_dim, value_dim = round_up(head_dim, step), round_up(value_dim, step)
     key_bytes = bytes_of_a_key(storage, head_dim, 0 if shares_v else value_dim)
     if is_sliced:
-        tiling = _choose_sliced_tiling(key_bytes, storage.itemsize, crew_warps, shares_v)
+        tiling = _choose_sliced_tiling(key_bytes, storage.itemsize, crew_warps, shares_v, spread, features.paged)
     else:
         tiling = _choose_tiling(key_bytes, crew_warps, spread)
     invariant = spread == Spread.FIXED_PARTS

@@ -13,6 +13,7 @@ from ..._base.plan import PlanBuilder
 from ..._base.rows import GROUP_ROWS, Rows, count_tiles
 from ..._base.sizes import ceil_div, round_up
 from ..._base.spec import Spec
+from ..._jit.kernel import Launch
 from ..._jit.program import Program, make_program
 from ..._jit.wgmma import define_wgmma
 from ..problem import Problem
@@ -20,11 +21,14 @@ from .bias_squares import with_bias_in_squares
 from .features import Features, name_dims
 from .params import fill_q_tail, fill_shared, forward_params
 from .persistent import launch_persistent, plan_workers
-from .split import choose_most_parts, count_slots, plan_merge
+from .split import SLOTS_PER_WORKER, choose_most_parts, count_slots, plan_merge
 from .tile_queue import plan_queue
 from .tiles import SHARED_LIMIT, has_small_pages
 
 PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
+# With more queries, a request's tiles differ too much in their keys. With more waves, the queue balances as well.
+_MOST_STRETCH_QUERIES, _MOST_STRETCH_WAVES = 512, 8
+_LARGEST_TEAM = 12
 
 
 def wgmma_shapes(dtype: torch.dtype) -> list[str]:
@@ -99,11 +103,37 @@ class PanelChoice(NamedTuple):
     variant: PanelVariant
     most_parts: int  # that a tile is split into; in a dense batch, exactly so many
     decode_queries: int  # requests with at most so many are left to the decode kernel
+    team_size: int = 0  # unless 0, the work is cut into the stretches of hopper/panels/schedule.cuh
+
+
+def _choose_team_size(row_tiles: int, workers: int) -> int:
+    """Memory cannot keep up with a lone worker. But a large team may leave some of its members, or of the GPU, idle."""
+
+    def time(size: int) -> float:
+        return ceil_div(row_tiles, size) / (workers // size) * (1 + 0.6 / size**2)
+
+    return min(range(1, min(_LARGEST_TEAM, workers) + 1), key=time)
+
+
+def _suits_stretches(problem: Problem, tiles: int, workers: int) -> bool:
+    """Decoding and short chunks, where the requests have about as many queries each."""
+    sequences, queries = problem.sequences, problem.longest_queries
+    if sequences.sparse and round_up(tiles, workers) <= 1.1 * tiles:  # all are alike, and fill their waves
+        return False
+    may_split = sequences.most_parts > 1 and not sequences.batch_invariant and not problem.weights.tracks_maxima
+    is_even = not sequences.ragged or problem.inputs.queries >= 0.75 * sequences.count * queries
+    is_small = queries <= _MOST_STRETCH_QUERIES and tiles <= _MOST_STRETCH_WAVES * workers
+    # The kernel counts blocks in 32 bits. With bad offsets, each request may have all of the tiles.
+    fits = max(sequences.ragged_count, 1) * tiles * (problem.inputs.keys // PANEL + 8) < 2**31
+    return sequences.reads_cache and not problem.visibility.masked and may_split and is_even and is_small and fits
 
 
 def choose_panels(problem: Problem, decode_queries: int, workers: int) -> PanelChoice:
     inputs, sequences, packing = problem.inputs, problem.sequences, problem.packing
     tiles = inputs.batch * inputs.heads // packing * ceil_div(inputs.queries * packing, GROUP_ROWS)
+    if _suits_stretches(problem, tiles, workers):
+        team_size = _choose_team_size(ceil_div(problem.longest_queries * packing, GROUP_ROWS), workers)
+        return PanelChoice(_choose_variant(problem, True), sequences.most_parts, 0, team_size)
     parts = 1 if sequences.batch_invariant else choose_most_parts(problem, tiles, workers)
     return PanelChoice(_choose_variant(problem, parts > 1 or sequences.reads_cache), parts, decode_queries)
 
@@ -117,7 +147,7 @@ def plan_panels(
     beside: Callable[[], None] | None,
 ) -> None:
     """The problem is prepared. `beside` launches the decode kernel of a mixed batch."""
-    inputs, sequences, packing, (variant, parts, _) = problem.inputs, problem.sequences, problem.packing, choice
+    inputs, sequences, packing, (variant, parts, *_) = problem.inputs, problem.sequences, problem.packing, choice
     streams, rows = inputs.batch * inputs.heads // packing, inputs.queries * packing
     features, params = variant.features, variant.program.params()
     storage = None if sequences.reads_cache else variant.storage
@@ -135,12 +165,17 @@ def plan_panels(
     if variant.shares_v:
         fill_q_tail(params, problem.inputs, variant.value_dim)
     params.most_parts, params.cluster_size, params.decode_queries = parts, cluster_size, choice.decode_queries
-    main = plan_workers(params, builder, variant, streams, row_tiles, k.itemsize)
     params.k_rows, params.v_rows = Rows.of(k), Rows.of(v)
     maps = _describe_keys(params, features, problem)
-    unsplit = sequences._replace(batch_invariant=False)  # needs no fixed parts
-    queue = [plan_queue(params, builder, unsplit, GROUP_ROWS)] if features.queued else []
-    slots = count_slots(params, features.listed)
+    if choice.team_size:
+        params.team_size = choice.team_size
+        main = Launch(variant.program, builder.gpu.multiprocessors // choice.team_size * choice.team_size)
+        queue, slots = [], SLOTS_PER_WORKER * main.blocks
+    else:
+        main = plan_workers(params, builder, variant, streams, row_tiles, k.itemsize)
+        unsplit = sequences._replace(batch_invariant=False)  # needs no fixed parts
+        queue = [plan_queue(params, builder, unsplit, GROUP_ROWS)] if features.queued else []
+        slots = count_slots(params, features.listed)
     merge = [plan_merge(params, builder, out.dtype, slots, GROUP_ROWS, variant.value_dim)] if parts > 1 else []
     launch_persistent(params, builder, queue, beside, [main, *merge], maps)
 

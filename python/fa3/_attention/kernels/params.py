@@ -37,11 +37,13 @@ _FIELDS = (
     ("workspace", WorkspaceLayout),
     ("schedule", Schedule),
     ("packing", Packing),
-    *((name, ctypes.c_uint32) for name in ("heads", "streams", "streams_per_kv_head", "most_parts", "team_bits")),
+    *((name, ctypes.c_uint32) for name in ("heads", "streams", "streams_per_kv_head", "most_parts")),
+    ("team_bits", ctypes.c_uint32),  # of the decode kernel's teams
     *((name, ctypes.c_int32) for name in ("q_units", "k_units", "v_units", "out_units")),  # of 16 bytes in a row
     *((name, ctypes.c_int32) for name in ("decode_queries", "cluster_size", "in_boxes", "box_keys")),
     *((name, ctypes.c_int32) for name in ("section_keys", "v_alignment", "reads_keys_once")),
     ("least_share", ctypes.c_float),  # of the GPU, that decoding keeps beside a prefill
+    ("team_size", ctypes.c_uint32),  # of the panels' teams, or 0 if their work is not cut into stretches
 )
 
 

@@ -1,5 +1,6 @@
 """Split-KV: when it pays to split tiles along their keys, and the kernel that merges their parts."""
 
+import enum
 import functools
 from typing import Any
 
@@ -53,12 +54,22 @@ def count_slots(params: Any, listed: bool) -> int:
     return SLOTS_PER_WORKER * params.schedule.workers if listed else params.schedule.tiles
 
 
+class MergeSize(enum.Enum):
+    """Of a tile, with the threads of a block that merges it. Each further round of a thread takes a microsecond."""
+
+    SMALL = 128
+    LARGE = 512
+    WIDE = 256  # V has more than MAX_SMALL_DIM channels
+
+
 @functools.cache
-def combine_program(out_dtype: torch.dtype, is_small: bool, in_order: bool) -> Program:
-    title = f"the merge of {'small' if is_small else 'large'} split tiles{' in order' * in_order}"
-    options: dict[str, Any] = {"output": CPP_TYPES[out_dtype], "in_order": in_order}
-    threads = 128 if is_small else 512
-    return make_program(title, "hopper/split/combine.cuh", "combine", forward_params(), options, threads=threads)
+def combine_program(out_dtype: torch.dtype, size: MergeSize, in_order: bool) -> Program:
+    title = f"the merge of {size.name.lower()} split tiles{' in order' * in_order}"
+    options: dict[str, Any] = {"output": CPP_TYPES[out_dtype], "wide": size == MergeSize.WIDE, "in_order": in_order}
+    header = "hopper/split/combine.cuh"
+    return make_program(
+        title, header, "combine", forward_params(), options, threads=size.value, min_blocks=SLOTS_PER_WORKER
+    )
 
 
 def plan_merge(
@@ -73,5 +84,5 @@ def plan_merge(
     """Gives the parts a workspace, and returns the launch that merges them."""
     params.workspace = WorkspaceLayout(None, slots, rows, value_dim // 4)
     params.workspace.data = builder.scratch((params.workspace.bytes,)).address
-    is_small = rows <= 16 and value_dim <= MAX_SMALL_DIM  # each further round of a thread takes nearly 2 microseconds
-    return Launch(combine_program(out_dtype, is_small, in_order), slots)
+    size = MergeSize.WIDE if value_dim > MAX_SMALL_DIM else MergeSize.SMALL if rows <= 16 else MergeSize.LARGE
+    return Launch(combine_program(out_dtype, size, in_order), slots)
