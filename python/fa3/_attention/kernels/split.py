@@ -66,10 +66,9 @@ class MergeSize(enum.Enum):
 def combine_program(out_dtype: torch.dtype, size: MergeSize, in_order: bool) -> Program:
     title = f"the merge of {size.name.lower()} split tiles{' in order' * in_order}"
     options: dict[str, Any] = {"output": CPP_TYPES[out_dtype], "wide": size == MergeSize.WIDE, "in_order": in_order}
+    resident = 1 if in_order else SLOTS_PER_WORKER  # in order, a thread needs too many registers for that
     header = "hopper/split/combine.cuh"
-    return make_program(
-        title, header, "combine", forward_params(), options, threads=size.value, min_blocks=SLOTS_PER_WORKER
-    )
+    return make_program(title, header, "combine", forward_params(), options, threads=size.value, min_blocks=resident)
 
 
 def plan_merge(
