@@ -60,6 +60,9 @@ CUTE_DEVICE Value& in_block(Value& own, int rank) {
   return *static_cast<Value*>(__cluster_map_shared_rank(&own, rank));
 }
 
+CUTE_DEVICE void prefetch_to_l1(void const* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+CUTE_DEVICE void prefetch_to_l2(void const* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 CUTE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Kernels start while the one before them drains. This call must come before any access to global memory.

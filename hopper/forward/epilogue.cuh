@@ -55,15 +55,14 @@ struct Epilogue {
 
   // Called a step ahead of store(), which would otherwise wait for V's means, the sinks or the parts before.
   CUTE_DEVICE void prefetch(WorkTile const& tile) const {
-    auto fetch = [](void const* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
-    if (kAddsMeans) fetch(for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kValueDim);
-    if (Traits::kSinks) fetch(sink_address(params, tile.head));
+    if (kAddsMeans)
+      prefetch_to_l1(for_head(params.v_means, tile.batch, tile.kv_head) + lane_index() * 8 % Traits::kValueDim);
+    if (Traits::kSinks) prefetch_to_l1(sink_address(params, tile.head));
     if constexpr (Traits::kInvariant) {
       if (!tile.split.is_folded() || tile.split.part == 0 || seat.row() >= rows_in<Traits>(tile, params)) return;
       CUTE_UNROLL
       for (int quad = 0; quad < kFoldedQuads; quad += 8) {
-        float4 const* line = folded(::min(quad + lane_index() % 8, kFoldedQuads - 1));
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+        prefetch_to_l2(folded(::min(quad + lane_index() % 8, kFoldedQuads - 1)));
       }
     }
   }

@@ -71,8 +71,7 @@ struct RowsIo {
     }
     for (int row = lane_index(); row < Traits::kGroupRows; row += 32) {
       char const* from = address_of(tile, first_row + row);
-      for (int unit = 0; unit < params.q_units; unit += 8)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(from + 16 * unit));
+      for (int unit = 0; unit < params.q_units; unit += 8) prefetch_to_l2(from + 16 * unit);
     }
   }
 

@@ -159,9 +159,8 @@ class PanelLoader {
   // Of the block that usually comes next.
   CUTE_DEVICE void prefetch_entries(WorkTile const& tile, int key) const {
     key = ::max(::min(key + 2 * lane_index(), tile.sequence.keys - 1), 0);
-    int const* entry =
-        Traits::kSparse ? page_entry(params.pages, tile.batch, 0) + key : page_entry(params.pages, tile.batch, key);
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(entry));
+    prefetch_to_l1(Traits::kSparse ? page_entry(params.pages, tile.batch, 0) + key
+                                   : page_entry(params.pages, tile.batch, key));
   }
 
   Params const& params;
