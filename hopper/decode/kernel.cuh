@@ -13,7 +13,7 @@ CUTE_DEVICE void prefetch_small_table(Params const& params) {
   constexpr int line = 32;
   int64_t const entries = params.q_lengths.sequences * params.pages.row_stride;
   if (entries > Threads * line || threadIdx.x * line >= entries) return;
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<int const*>(params.pages.table) + threadIdx.x * line));
+  prefetch_to_l1(static_cast<int const*>(params.pages.table) + threadIdx.x * line);
 }
 
 template <class Config, class Params>
@@ -25,6 +25,7 @@ CUTE_DEVICE void decode(Params const& params) {
   auto& shared = reinterpret_cast<typename Traits::Shared*>(shared_bytes)[worker];
   DecodeSchedule<Traits, Params> schedule(params, blockIdx.x * Traits::kWorkers + worker);
   wait_for_previous_kernel();
+  prefetch_lengths<Traits>(params);
   if constexpr (Traits::kPaged) prefetch_small_table<Traits::kThreads>(params);
 
   if (params.workspace.slots > 0 && Traits::thread_in_worker() == 0) schedule.slots().clear(params);

@@ -8,6 +8,16 @@
 
 namespace fa3 {
 
+// A schedule reads the lengths 32 at a time, and would wait for memory each time. No two threads fetch the same sector,
+// since prefetches of one are not merged.
+template <class Traits, class Params>
+CUTE_DEVICE void prefetch_lengths(Params const& params) {
+  int const batch = 8 * threadIdx.x;
+  if (batch >= params.q_lengths.sequences) return;
+  if (Traits::kRagged) prefetch_to_l1(static_cast<int const*>(params.q_lengths.offsets) + batch);
+  if (Traits::kPaged) prefetch_to_l1(static_cast<int const*>(params.k_lengths.offsets) + batch);
+}
+
 // A worker has two slots: for a tile that it continues, and for one that it starts.
 struct StretchSlots {
   uint32_t team, first_of_member, workers;
