@@ -1,4 +1,4 @@
-"""How large heads are split along their keys: the stretches of the panels, and the merge of wide rows."""
+"""How the work of large heads is shared out: the stretches and ranks of the panels, and the merge of wide rows."""
 
 import random
 
@@ -17,6 +17,7 @@ def random_batch(seed):
     requests, queries = pick.choice([(1, 1), (2, 3), (3, 70), (5, 11), (37, 2), (70, 1), (150, 2)])
     longest = min(12000 // requests + 300, 3000)
     keys = [pick.choice([0, 1, 64, *pick.choices(range(longest), k=9)]) for _ in range(requests)]
+    keys[seed % requests] = max(keys[seed % requests], 2500 * (requests > 30))  # or no cut would pay
     heads = pick.choice([(20, 1), (64, 1), (128, 1), (72, 3)])
     bound = {"max_seqlen_q": pick.choice([queries, queries, max(queries - 1, 1)])} if seed % 2 else {}
     lengths = [queries, *(pick.choice([queries] * 7 + [0, 1]) for _ in keys[1:])] if bound else queries
@@ -32,6 +33,27 @@ def test_stretches_cut_tiles_anywhere(seed):
     batch, options = random_batch(seed)
     out, _ = batch.check(**options)
     assert torch.equal(batch.run(**options)[0], out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_ranks_give_every_tile_to_one_team(seed):
+    """More tiles than teams. Costs tie, are exact grades or share them, and some requests have no keys or queries."""
+    pick = random.Random(seed)
+    requests, queries = [(7, 90), (25, 4), (33, 2), (67, 1), (132, 1), (133, 2), (265, 1), (520, 1)][seed % 8]
+    longest = min(pick.choice([130, 512, 700, 2600]), 140000 // requests)
+    keys = [longest, *(pick.choice([0, *pick.choices(range(longest), k=9)]) for _ in range(requests - 1))]
+    bound = {"max_seqlen_q": queries} if seed // 8 % 2 else {}
+    lengths = [queries, *(pick.choice([queries] * 12 + [0, 1]) for _ in keys[1:])] if bound else queries
+    heads = pick.choice([(64, 1), (128, 1), (72, 3)] if requests < 200 else [(20, 1), (64, 1)])
+    batch = Batch("cuda", lengths, keys, heads=heads, dims=(320, 296), page_size=pick.choice([1, 64]))
+    with_v_in_k(batch).check(causal=True, **bound)
+
+
+@pytest.mark.parametrize(("keys", "merges"), [(512, False), (513, True)])
+def test_short_requests_need_no_merge(stand_in, keys, merges):
+    latent_batch("cpu", 1, [keys, 9], 64).run()
+    assert ["merge" in launch.program.title for launch in stand_in.launches] == [False, *[True] * merges]
 
 
 @pytest.mark.parametrize(

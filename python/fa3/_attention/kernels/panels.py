@@ -29,6 +29,7 @@ PANEL, PANEL_THREADS = 64, 512  # tokens, and channels
 # With more queries, a request's tiles differ too much in their keys. With more waves, the queue balances as well.
 _MOST_STRETCH_QUERIES, _MOST_STRETCH_WAVES = 512, 8
 _LARGEST_TEAM = 12
+_MOST_UNCUT_KEYS = 512  # no cut would pay, and even a merge with nothing to do takes 2 µs
 
 
 def wgmma_shapes(dtype: torch.dtype) -> list[str]:
@@ -103,7 +104,7 @@ class PanelChoice(NamedTuple):
     variant: PanelVariant
     most_parts: int  # that a tile is split into; in a dense batch, exactly so many
     decode_queries: int  # requests with at most so many are left to the decode kernel
-    team_size: int = 0  # unless 0, the work is cut into the stretches of hopper/panels/schedule.cuh
+    team_size: int = 0  # unless 0, hopper/panels/schedule.cuh shares out the work, with no planner
 
 
 def _choose_team_size(row_tiles: int, workers: int) -> int:
@@ -133,7 +134,8 @@ def choose_panels(problem: Problem, decode_queries: int, workers: int) -> PanelC
     tiles = inputs.batch * inputs.heads // packing * ceil_div(inputs.queries * packing, GROUP_ROWS)
     if _suits_stretches(problem, tiles, workers):
         team_size = _choose_team_size(ceil_div(problem.longest_queries * packing, GROUP_ROWS), workers)
-        return PanelChoice(_choose_variant(problem, True), sequences.most_parts, 0, team_size)
+        parts = sequences.most_parts if problem.longest_row > _MOST_UNCUT_KEYS else 1
+        return PanelChoice(_choose_variant(problem, True), parts, 0, team_size)
     parts = 1 if sequences.batch_invariant else choose_most_parts(problem, tiles, workers)
     return PanelChoice(_choose_variant(problem, parts > 1 or sequences.reads_cache), parts, decode_queries)
 
