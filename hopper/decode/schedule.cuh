@@ -143,8 +143,8 @@ class DecodeSchedule {
     PartRecord record = record_of(tile, rows_in<Traits>(tile, params));
     record.fixed_parts = parts, record.first_fixed_slot = first_slot;
     if (first_team == last_team) {
-      merge_share<typename Traits::Output, Traits::kWorkerThreads, (Traits::kValueDim > 256)>(
-          params, record, Traits::thread_in_worker());
+      merge_share<typename Traits::Output, Traits::kWorkerThreads, Traits::kWideMerge>(params, record,
+                                                                                       Traits::thread_in_worker());
     } else if (Traits::thread_in_worker() == 0) {
       workspace_of(params).record(tile.split.slot()) = record;
     }

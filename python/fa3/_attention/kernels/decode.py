@@ -18,7 +18,7 @@ from ..._jit.program import Program, make_program
 from ..problem import Problem
 from .features import Features, name_dims
 from .params import VARIABLES, fill_q_tail, fill_shared, forward_params
-from .split import SLOTS_PER_WORKER, plan_merge
+from .split import SLOTS_PER_WORKER, merges_wide_rows, plan_merge
 from .tiles import SHARED_LIMIT
 
 DECODE_ROWS = WARP_ROWS  # of a KV head, for each warp of a crew
@@ -159,6 +159,7 @@ class DecodeVariant:
                 "shares_v": self.shares_v,
                 "invariant": self.invariant,
                 "shortest_part": _SHORTEST_PART,
+                "wide_merge": merges_wide_rows(self.value_dim),
             },
             threads=32 * self.tiling.crew_warps * self.tiling.slices * self.tiling.crews * self.tiling.workers,
             shared_bytes=self.shared_bytes,

@@ -59,7 +59,12 @@ class MergeSize(enum.Enum):
 
     SMALL = 128
     LARGE = 512
-    WIDE = 256  # V has more than MAX_SMALL_DIM channels
+    WIDE = 256
+
+
+def merges_wide_rows(value_dim: int) -> bool:
+    """That changes the bits, so the decode kernel asks too, for the fixed parts that it merges itself."""
+    return value_dim > MAX_SMALL_DIM
 
 
 @functools.cache
@@ -83,5 +88,5 @@ def plan_merge(
     """Gives the parts a workspace, and returns the launch that merges them."""
     params.workspace = WorkspaceLayout(None, slots, rows, value_dim // 4)
     params.workspace.data = builder.scratch((params.workspace.bytes,)).address
-    size = MergeSize.WIDE if value_dim > MAX_SMALL_DIM else MergeSize.SMALL if rows <= 16 else MergeSize.LARGE
+    size = MergeSize.WIDE if merges_wide_rows(value_dim) else MergeSize.SMALL if rows <= 16 else MergeSize.LARGE
     return Launch(combine_program(out_dtype, size, in_order), slots)
