@@ -58,7 +58,7 @@ class Ranking {
 
   CUTE_DEVICE int grade_of(int batch) const {
     uint32_t const cost = batch < requests ? cost_of(batch) : 0;
-    return cost > 0 ? int((dearest - cost) * (float(kSteps) / dearest) + 0.5f) : -1;
+    return cost > 0 ? int(((dearest - cost) * kSteps + dearest / 2) / dearest) : -1;
   }
 
   // Past the last rank, that of no cost.
