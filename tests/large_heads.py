@@ -65,10 +65,10 @@ if __name__ == "__main__":
     latent_batch("cuda", 3, [2900, 0, 70], heads=70).run(causal=True)
     latent_batch("cuda", 1, [40] * 499 + [700], page_size=3).run()  # two workers in a block
     for longest in (500, 600):  # in ranks, without and with a merge
-        batch = latent_batch("cuda", [1] * 70, [longest, *range(0, 345, 5)], heads=65)
-        batch.run(max_seqlen_q=1)
-        batch.offsets, batch.lengths = (x - 9 * torch.randint_like(x, 2) for x in (batch.offsets, batch.lengths))
-        batch.run(max_seqlen_q=1)
+        ranked = latent_batch("cuda", [1] * 70, [longest, *range(0, 345, 5)], heads=65)
+        ranked.run(max_seqlen_q=1)
+        ranked.offsets, ranked.lengths = (x - 9 * torch.randint_like(x, 2) for x in (ranked.offsets, ranked.lengths))
+        ranked.run(max_seqlen_q=1)
     k = torch.ones(4, 3, 1, 576, dtype=BF16).cuda()
     fa3.append_kv(k, k[..., :512], batch.k_cache, batch.v_cache, batch.table, batch.lengths)
     run_backward([x.cuda() for x in make_inputs("cpu", queries=130, keys=77, dim=512)], {"precise_gradients": True})
